@@ -1,0 +1,1 @@
+"""CUDA kernels, their compiler, and the torch references that define what they compute."""

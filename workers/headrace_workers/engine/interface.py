@@ -1,0 +1,111 @@
+"""What goes into an engine and what comes out. Importing this does not import torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+Finish = Literal["stop", "length", "error"]
+"""Why a request ended: an end token, its token limit, or logits that were not numbers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How tokens are chosen. A draw depends on (seed, choice, position) and the logits alone."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    choice: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: Sequence[int]
+    max_tokens: int  # counts `generated` too; 0 only reads the prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    generated: Sequence[int] = ()  # what an earlier attempt delivered; never output again
+    end_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None  # how many alternatives to report beside each token's own
+    score_prompt: bool = False  # report logprobs for the prompt too, at the cost of prefix hits
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """One position under the model's own distribution, before bias, penalties and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+@dataclass(slots=True)
+class Output:
+    """One step's news of one request. After a `finish`, the engine has forgotten the request."""
+
+    id: str
+    tokens: list[int]  # an end token is included
+    finish: Finish | None = None
+    cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
+    logprobs: list[Logprobs] | None = None  # one for each of `tokens`
+    prompt_logprobs: list[Logprobs] | None = None  # first output only; from prompt[1] on
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_total_tokens: int  # prompt plus output; the cache holds at least one such request
+    max_sequences: int
+    step_tokens: int  # the token budget of one step
+    vocab_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int
+    waiting: int
+    backlog_tokens: int  # prompt tokens still to be computed
+    free_blocks: int  # includes cached blocks that nobody holds
+    total_blocks: int
+    preemptions: int  # since the start
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    """The user's choices. None means: decide from the checkpoint and the machine."""
+
+    device: str | None = None  # "cpu", "cuda" or "cuda:N"
+    dtype: str | None = None  # "float32", "float16" or "bfloat16"
+    quantize: str | None = None
+    max_total_tokens: int | None = None
+    max_sequences: int | None = None
+    step_tokens: int | None = None
+    cache_tokens: int | None = None
+
+
+class Engine(Protocol):
+    """One thread drives an engine. `limits` and `load` may be read from any thread."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def load(self) -> Load:
+        """As of the last step."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do."""
+
+    def add(self, request: Request) -> None:
+        """Raises ValueError for an empty prompt or a request outside `limits`."""
+
+    def cancel(self, request_id: str) -> None:
+        """Forget a request and free its blocks. An unknown id is ignored."""
+
+    def step(self) -> list[Output]:
+        """Launch the next step, then wait for the one before it and return what that made."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace_workers.errors import StartupError
 
-_LFS_POINTER = "version https://git-lfs"
+LFS_POINTER = "version https://git-lfs"
 
 
 def read_text(path: Path) -> str:
@@ -27,11 +27,15 @@ def read_text(path: Path) -> str:
             "Save it as UTF-8."
         ) from error
 
-    if text.startswith(_LFS_POINTER):
-        raise StartupError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
-        )
+    if text.startswith(LFS_POINTER):
+        raise lfs_pointer_error(path)
     return text
+
+
+def lfs_pointer_error(path: Path) -> StartupError:
+    return StartupError(
+        f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,0 +1,79 @@
+#!/usr/bin/env python3
+"""Time one Llama-3.1-8B layer's four products on the GPU, for each layout and row count.
+
+A figure is the median replay of a CUDA graph over eight layers' distinct weights, so the L2 cache
+is no help. Bandwidth counts the packed codes and scales.
+
+    products.py [--layouts int4,nf4] [--rows 1,8,32]
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from headrace_kernels.packing import Packed, pack
+from headrace_kernels.product import product
+from headrace_workers.checkpoint.quantize import MODES, Mode, quantize
+
+SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # (outputs, inputs)
+LAYOUTS = MODES | {"gptq": replace(MODES["int4"], group=128)}
+LAYERS = 8
+
+
+def replay_us(work: Callable[[], None]) -> float:
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    times = []
+    for _ in range(15):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # keeps the GPU busy while the timed one is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(1e3 * start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def random_layers(mode: Mode, dtype: torch.dtype) -> list[Packed]:
+    device = torch.device("cuda")
+    one = [pack(quantize(torch.randn(s, device=device), mode, device), dtype) for s in SHAPES]
+    return [replace(w, codes=w.codes.clone(), scales=w.scales.clone()) for w in one * LAYERS]
+
+
+def layer_us(weights: list[Packed], rows: int, dtype: torch.dtype) -> float:
+    xs = {n: torch.randn(rows, n, dtype=dtype, device="cuda") for _, n in SHAPES}
+    outs = {n: torch.empty(rows, n, dtype=dtype, device="cuda") for n, _ in SHAPES}
+
+    def work() -> None:
+        for weight in weights:
+            product(xs[weight.inputs], weight, None, outs[weight.outputs])
+
+    return replay_us(work) / LAYERS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--layouts", default=",".join(LAYOUTS))
+    parser.add_argument("--rows", default="1,8,16,32,64,128,256,512,2048")
+    parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
+    args = parser.parse_args()
+    dtype = getattr(torch, args.dtype)
+    for name in args.layouts.split(","):
+        weights = random_layers(LAYOUTS[name], dtype)
+        layer_bytes = sum(weight.nbytes for weight in weights) / LAYERS
+        for rows in map(int, args.rows.split(",")):
+            us = layer_us(weights, rows, dtype)
+            print(
+                f"{name:5} {rows:5} rows {us:8.1f} us {layer_bytes / us / 1e6:5.2f} TB/s",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+// Reductions and vector loads that several kernels share.
+#pragma once
+#include "ptx.cuh"
+
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define UNROLL _Pragma("unroll")
+#define INF __uint_as_float(0x7f800000u)
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+struct Min {
+  __device__ int operator()(int a, int b) const { return min(a, b); }
+};
+
+// Combines the lanes whose numbers differ in the bits from FIRST to LAST. Each gets the result.
+template <int FIRST = 1, int LAST = 16, class T, class Op>
+__device__ inline T across_lanes(T value, Op op) {
+  UNROLL for (int bit = FIRST; bit <= LAST; bit *= 2)
+    value = op(value, __shfl_xor_sync(~0u, value, bit));
+  return value;
+}
+
+template <int SIZE, class T, class Op>
+__device__ inline T across_block(T value, Op op) {
+  constexpr int PARTS = SIZE / 32;
+  static_assert((PARTS & (PARTS - 1)) == 0, "the warps must be a power of two");
+  __shared__ T partial[PARTS];
+  value = across_lanes(value, op);
+  __syncthreads();  // an earlier call may still be reading
+  if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
+  __syncthreads();
+  return across_lanes<1, PARTS / 2>(partial[threadIdx.x % PARTS], op);
+}
+
+// N values that move as one aligned vector.
+template <class T, int N>
+struct alignas(sizeof(T) * N) Vector {
+  T at[N];
+  __device__ T& operator[](int i) { return at[i]; }
+  __device__ const T& operator[](int i) const { return at[i]; }
+};
+
+template <int N, class T>
+__device__ inline Vector<T, N> load(const T* source) {
+  return *reinterpret_cast<const Vector<T, N>*>(source);
+}
+
+template <int N, class T>
+__device__ inline void store(T* target, const Vector<T, N>& values) {
+  *reinterpret_cast<Vector<T, N>*>(target) = values;
+}
+
+// Eight halves, as four pairs.
+__device__ inline Vector<u32, 4> load_pairs(const u16* source) {
+  return load<4>(reinterpret_cast<const u32*>(source));
+}

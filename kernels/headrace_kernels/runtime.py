@@ -1,0 +1,146 @@
+"""Loading kernels onto a GPU, and launching them on torch's current stream."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from headrace_kernels.compiler import CodeCache, Variant
+from headrace_kernels.errors import KernelError
+
+OLDEST_CAPABILITY = 75
+
+Argument = torch.Tensor | int | float | None
+Grid = tuple[int, int, int]
+Launcher = Callable[[Grid, int, int], None]
+"""Takes the grid, the threads in a block, and the address of the arguments' addresses."""
+
+_MOST_ARGUMENTS = 16
+
+
+class Kernel:
+    """A loaded kernel. Only one thread may launch it."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._values = (ctypes.c_int64 * _MOST_ARGUMENTS)()
+        start = ctypes.addressof(self._values)
+        self._addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)(
+            *range(start, start + 8 * _MOST_ARGUMENTS, 8)
+        )
+
+    def __call__(self, grid: Grid, threads: int, *arguments: Argument) -> None:
+        """A tensor goes as its address, None as null, and numbers as int and float."""
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, float):
+                struct.pack_into("f", self._values, 8 * index, argument)
+            elif isinstance(argument, int | None):
+                self._values[index] = argument or 0
+            else:
+                self._values[index] = argument.data_ptr()
+        self._launcher(grid, threads, ctypes.addressof(self._addresses))
+
+
+class Card:
+    """Something that runs our kernels, and the kernels that it has loaded."""
+
+    def __init__(self, capability: int, multiprocessors: int) -> None:
+        self.capability = capability
+        self.multiprocessors = multiprocessors
+        self._kernels: dict[Variant, Kernel] = {}
+
+    def kernel(self, name: str, dtype: torch.dtype, **constants: int | str) -> Kernel:
+        """The kernel in `cuda/<name>.cu`, for halves of `dtype`. Compiled on first use."""
+        if dtype not in (torch.float16, torch.bfloat16):
+            raise ValueError(f"{name} takes float16 or bfloat16 on a GPU, not {dtype}")
+        variant = Variant(name, (("BF16", dtype == torch.bfloat16), *constants.items()))
+        if (kernel := self._kernels.get(variant)) is None:
+            kernel = self._kernels[variant] = Kernel(self._load(variant))
+        return kernel
+
+    def _load(self, variant: Variant) -> Launcher:
+        raise NotImplementedError
+
+
+class Gpu(Card):
+    def __init__(self, index: int) -> None:
+        from cuda.bindings import driver
+
+        properties = torch.cuda.get_device_properties(index)
+        actual = 10 * properties.major + properties.minor
+        super().__init__(capability_of(index), properties.multi_processor_count)
+        # A newer card runs an older one's path from PTX, which its driver translates.
+        self.target = f"sm_{actual}" if self.capability == actual else f"compute_{self.capability}"
+        self._driver, self._index, self._code = driver, index, CodeCache()
+
+    def _load(self, variant: Variant) -> Launcher:
+        driver, name = self._driver, variant.name
+        code = self._code.get(variant, self.target)
+        torch.cuda.set_device(self._index)  # makes torch's context current on this thread
+        (module,) = _checked(driver.cuModuleLoadData(code), "load", name)
+        (function,) = _checked(driver.cuModuleGetFunction(module, name.encode()), "find", name)
+
+        config = driver.CUlaunchConfig()
+        config.blockDimY = config.blockDimZ = 1
+        if self.capability >= 90:
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = (
+                driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+
+        def launch(grid: Grid, threads: int, arguments: int) -> None:
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.blockDimX = threads
+            config.hStream = torch.cuda.current_stream(self._index).cuda_stream
+            _checked(driver.cuLaunchKernelEx(config, function, arguments, 0), "launch", name)
+
+        return launch
+
+
+def capability_of(index: int) -> int:
+    """The compute capability to compile for: the card's, or HEADRACE_CUDA_ARCH if that is older."""
+    major, minor = torch.cuda.get_device_capability(index)
+    actual = 10 * major + minor
+    forced = os.environ.get("HEADRACE_CUDA_ARCH") or str(actual)
+    if not forced.isdecimal():
+        raise KernelError(f"HEADRACE_CUDA_ARCH is {forced!r}. Give a number, such as 75.")
+    return min(actual, int(forced))
+
+
+def card_of(tensor: torch.Tensor) -> Card | None:
+    """The card that holds a tensor. None means that the torch references do the work."""
+    return _gpu(tensor.get_device()) if tensor.is_cuda else None
+
+
+def blocks_for(items: int, per_block: int) -> int:
+    return -(-items // per_block)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return blocks_for(value, multiple) * multiple
+
+
+def require(tensor: torch.Tensor | None, dtype: torch.dtype, *shape: int) -> None:
+    """Kernels index raw memory, so a wrong tensor must stop here."""
+    if tensor is None:
+        return
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(
+            f"expected contiguous {dtype} {list(shape)}, "
+            f"found {tensor.dtype} {list(tensor.shape)} with strides {list(tensor.stride())}"
+        )
+
+
+_gpu = cache(Gpu)
+
+
+def _checked(result: tuple[Any, ...], action: str, name: str) -> tuple[Any, ...]:
+    if result[0]:
+        raise KernelError(f"The CUDA driver cannot {action} the kernel {name}: {result[0].name}.")
+    return result[1:]

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from headrace_kernels.weights import Kind, Quantized
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the emulator")
+
+
+def assert_close(found, expected, roundings=2):
+    """Every element is within a few roundings of `found`'s dtype, so no bad tile can hide."""
+    tolerance = roundings * torch.finfo(found.dtype).eps
+    typical = float(expected.float().square().mean().sqrt())
+    torch.testing.assert_close(
+        found.float(), expected.float(), rtol=tolerance, atol=tolerance * typical
+    )
+
+
+def random_weight(kind, outputs, inputs, group, shuffled=False):
+    groups = torch.arange(inputs) // group
+    shape = (outputs, int(groups[-1]) + 1)
+    codes = torch.randint(2**kind.bits, (outputs, inputs), dtype=torch.uint8)
+    if kind is Kind.FP8:
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    integer = kind in (Kind.INT4, Kind.INT8)
+    return Quantized(
+        kind,
+        codes,
+        scales=(torch.rand(shape) + 0.5) * (torch.randint(2, shape) - 0.5) / 2**kind.bits,
+        zeros=torch.randint(2**kind.bits if integer else 1, shape, dtype=torch.uint8),
+        groups=groups[torch.randperm(inputs)] if shuffled else groups,
+        codebook=tuple((i * 7 % 16 - 7.3) / 1.7 for i in range(16)) * (kind is Kind.CODEBOOK),
+    )

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from headrace_kernels.packing import pack
+from headrace_kernels.product import MOST_PACKED_ROWS, product
+from headrace_kernels.weights import Kind
+from tests.kernels.support import assert_close, needs_gpu, random_weight
+
+
+def check(weight, dtype, row_counts):
+    outputs, inputs = weight.shape
+    packed, dense, bias = pack(weight, dtype), weight.dense(), torch.randn(outputs).to(dtype)
+    for rows in row_counts:
+        x = torch.randn(rows, inputs).to(dtype)
+        wide = torch.full((rows + 1, outputs + 16), 7, dtype=dtype)
+        out = wide[:rows, 8:-8]
+        product(x, packed, bias, out)
+        assert_close(out, x.float() @ dense.T + bias)
+        out.fill_(7)
+        assert (wide == 7).all(), "wrote outside its columns"
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_every_kind_matches_a_dense_product(kind, dtype):
+    check(random_weight(kind, 80, 256, 128), dtype, [3, MOST_PACKED_ROWS + 1])
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_every_code_decodes_exactly(kind, dtype):
+    weight = random_weight(kind, 64, 64, 64)
+    weight.scales.fill_(1)
+    out = torch.empty(64, 64, dtype=dtype)
+    for rows in torch.arange(64).split(8):
+        product(torch.eye(64, dtype=dtype)[rows], pack(weight, dtype), None, out[rows[0] :][:8])
+    assert torch.equal(out.T, weight.dense().to(dtype))
+
+
+def test_each_side_of_every_change_of_tiling(device):
+    edges = [n + extra for n in (8, 16, 32, 64, MOST_PACKED_ROWS) for extra in (0, 1)]
+    check(random_weight(Kind.INT4, 776, 192, 64), torch.float16, [1, *edges])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "group", "shuffled"),
+    [
+        (576, 64, False),  # more tiles than warps, and no multiple of them
+        (4672, 128, False),  # more turns than the ring holds; a short last group
+        (192, 128, True),
+        (256, 32, True),
+        (128, 16, False),  # groups smaller than a chunk
+        (200, 200, False),  # one group, of no round size
+        (288, 96, False),  # a tile that straddles two groups
+    ],
+)
+def test_awkward_groupings(inputs, group, shuffled, device):
+    weight = random_weight(Kind.INT4, 24, inputs, group, shuffled)
+    check(weight, torch.float16, [2, MOST_PACKED_ROWS + 1])
+
+
+@needs_gpu
+@pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (4672, 4544)])
+def test_real_shapes(outputs, inputs, device):
+    weight = random_weight(Kind.INT4, outputs, inputs, 128)
+    check(weight, torch.float16, [1, 9, 32, 100, 700])
+
+
+def test_activations_of_the_wrong_width_are_refused(device):
+    packed = pack(random_weight(Kind.INT4, 16, 64, 64), torch.float16)
+    with pytest.raises(ValueError, match=r"\[1, 64\].*\[1, 32\]"):
+        product(torch.ones(1, 32).half(), packed, None, torch.ones(1, 16).half())

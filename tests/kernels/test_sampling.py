@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from headrace_kernels.sampling import Draw, SamplerState, sample, sample_reference
+from tests.kernels.support import needs_gpu
+
+SETTINGS = [
+    {},
+    {"temperature": 1.0},
+    {"temperature": 1e-4},
+    {"temperature": 2.0, "top_k": 1},
+    {"temperature": 2.0, "top_k": 7},
+    {"temperature": 1.0, "top_k": 10**6},
+    {"temperature": 1.5, "top_p": 0.6},
+    {"temperature": 1.0, "top_p": 0.0},
+    {"temperature": 2.0, "min_p": 0.3},
+    {"temperature": 2.0, "min_p": 1.0},
+    {"temperature": 1.8, "top_k": 40, "top_p": 0.7, "min_p": 0.01},
+    {"biased": True},
+    {"penalized": True, "presence": 1.5, "frequency": -0.7, "repetition": 1.4},
+]
+
+
+def packed(draws):
+    words = torch.frombuffer(bytearray(b"".join(d.pack() for d in draws)), dtype=torch.int32)
+    return words.to(torch.get_default_device())
+
+
+def random_state(slots, vocab):
+    torch.manual_seed(1)
+    seen = torch.randint(7, (slots, vocab), dtype=torch.int32)
+    return SamplerState(torch.zeros(slots, dtype=torch.int32), seen, 3 * torch.randn(slots, vocab))
+
+
+@pytest.mark.parametrize("vocab", [512, 5003, pytest.param(128256, marks=needs_gpu)])
+def test_the_kernel_draws_what_the_reference_draws(vocab, device):
+    rows = 3 * len(SETTINGS)
+    draws = packed(
+        Draw(position=row, slot=rows - 1 - row, key_low=2**32 - 1 - row, key_high=7, **settings)
+        for row, settings in enumerate(3 * SETTINGS)
+    )
+    logits = 3 * torch.randn(rows, vocab)
+    state, expected_state = random_state(rows, vocab), random_state(rows, vocab)
+
+    expected = sample_reference(logits, draws, expected_state)
+    assert sample(logits, draws, state).tolist() == expected.tolist()
+    assert torch.equal(state.latest, expected_state.latest)
+    assert torch.equal(state.seen, expected_state.seen)
+
+
+@pytest.mark.parametrize("sampler", [sample, sample_reference])
+def test_logits_that_are_not_numbers_spoil_only_their_row(sampler, device):
+    logits = torch.zeros(5, 512)
+    logits[0, 9], logits[1, 9], logits[2], logits[3, 1:] = torch.nan, torch.inf, *[-torch.inf] * 2
+    draws = packed(Draw(0, slot, temperature=float(slot < 4)) for slot in range(5))
+    state = random_state(5, 512)
+    assert sampler(logits, draws, state).tolist() == [-1, -1, -1, 0, 0]
+    assert state.latest.tolist() == [0] * 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.4, 0.3, 0.2, 0.1]),
+        ({"temperature": 0.5}, [16, 9, 4, 1]),
+        ({"top_k": 3}, [4, 3, 2, 0]),
+        ({"top_p": 0.5}, [4, 3, 0, 0]),
+        ({"min_p": 0.3}, [4, 3, 2, 0]),
+    ],
+)
+@pytest.mark.parametrize("varied", ["position", "key_low"])
+def test_draws_follow_the_distribution(settings, weights, varied):
+    count = 2000
+    draw = Draw(0, 0, **{"temperature": 1.0} | settings)
+    draws = packed(draw._replace(**{varied: i}) for i in range(count))
+    logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log().expand(count, -1)
+    shares = sample_reference(logits, draws, random_state(1, 4)).bincount(minlength=4) / count
+    assert shares.tolist() == pytest.approx([w / sum(weights) for w in weights], rel=0.25, abs=0)

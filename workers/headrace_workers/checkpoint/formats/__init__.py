@@ -1,0 +1,77 @@
+"""Recognising each linear layer's format from its own tensors."""
+
+from pathlib import Path
+
+import torch
+
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.formats import awq, bitsandbytes, compressed_tensors, fp8, gptq
+from headrace_workers.checkpoint.formats.layer import FLOATS, Reading, StoredLayer
+from headrace_workers.checkpoint.store import TensorStore
+from headrace_workers.errors import StartupError
+
+_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes")
+_OTHER_LAYOUTS = (
+    "marlin",
+    "bitblas",
+    "gemv",
+    "gemv_fast",
+    "llm-awq",
+    "marlin-24",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+)
+_TELLTALE_TENSORS = {".q_invperm": "EXL2", ".trellis": "EXL3", ".W_q": "HQQ", ".codebooks": "AQLM"}
+
+
+def examine(layer: StoredLayer) -> Reading:
+    if any(layer.has(part) for part in ("qweight", "qzeros", "g_idx")):
+        qweight = layer.store.find(f"{layer.name}.qweight")
+        packed_along_outputs = qweight and qweight.shape == (layer.inputs, layer.outputs // 8)
+        return awq.examine(layer) if packed_along_outputs else gptq.examine(layer)
+    if layer.has("weight_packed") or layer.has("weight_shape"):
+        return compressed_tensors.examine(layer)
+    if layer.has("weight.absmax") or layer.has("weight.quant_map"):
+        return bitsandbytes.examine_4bit(layer)
+
+    (weight,) = layer.need("weight")
+    if weight.dtype == torch.float8_e4m3fn:
+        return fp8.examine(layer)
+    if weight.dtype == torch.int8:
+        reader = (
+            compressed_tensors.examine if layer.has("weight_scale") else bitsandbytes.examine_int8
+        )
+        return reader(layer)
+    layer.expect("weight", FLOATS, layer.outputs, layer.inputs)
+    return Reading("unquantized", "", None, 0, weight.read)
+
+
+def read_settings(folder: Path, config: Config, store: TensorStore) -> Config:
+    """What the checkpoint says of its quantization. Refuses the kinds that we cannot read."""
+    inline = config.section("quantization_config", "compression_config")
+    beside = Config.read_if_present(folder / "quantize_config.json")
+    settings = Config(
+        {**beside.values, **inline.values}, (inline if inline.values else beside).origin
+    )
+
+    method = settings.text("quant_method", default="gptq").lower()
+    labels = (
+        str(settings.values.get(k)).lower() for k in ("checkpoint_format", "format", "version")
+    )
+    telltales = (
+        name
+        for ending, name in _TELLTALE_TENSORS.items()
+        if any(tensor.endswith(ending) for tensor in store.tensors)
+    )
+    foreign = next(telltales, None) or next((x for x in labels if x in _OTHER_LAYOUTS), None)
+    if settings.section("transform_config").values:
+        foreign = "rotated (transform_config)"
+    if foreign is None and method not in _METHODS and not method.startswith("auto-round"):
+        foreign = method.upper()
+    if foreign:
+        raise StartupError(
+            f"{folder} holds {foreign} weights, which Headrace does not read. Use a GPTQ, AWQ "
+            "(GEMM), compressed-tensors, FP8 or bitsandbytes copy of the model, or the original "
+            "with --quantize int4."
+        )
+    return settings

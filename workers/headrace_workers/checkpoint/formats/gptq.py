@@ -1,0 +1,62 @@
+"""GPTQ, as auto-gptq and gptqmodel write it.
+
+qweight  int32 [inputs * bits / 32, outputs]  codes, packed along the inputs
+qzeros   int32 [groups, outputs * bits / 32]  zero points; in version 1, less one
+scales   [groups, outputs]
+g_idx    int32 [inputs], optional             each input's group; shuffled by act-order
+"""
+
+import torch
+
+from headrace_kernels.weights import Quantized
+from headrace_workers.checkpoint.formats.layer import (
+    FLOATS,
+    Reading,
+    StoredLayer,
+    TensorProblem,
+    integer_kind,
+    size_along,
+    unpack,
+    words_for,
+)
+
+_ONE_IN_EVERY_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+
+
+def examine(layer: StoredLayer) -> Reading:
+    qweight, _, scales = layer.need("qweight", "qzeros", "scales")
+    bits = layer.bits("qweight", size_along(qweight, 0), layer.inputs, (4, 8, 3, 2))
+    count = size_along(scales, 0)
+    layer.expect("qweight", (torch.int32,), words_for(layer.inputs, bits), layer.outputs)
+    layer.expect("qzeros", (torch.int32,), count, words_for(layer.outputs, bits))
+    layer.expect("scales", FLOATS, count, layer.outputs)
+    size = layer.group_size(count, layer.settings.get(int, "group_size", default=None))
+    if layer.has("g_idx"):
+        layer.expect("g_idx", (torch.int32, torch.int64), layer.inputs)
+    elif count > 1 and layer.settings.flag("desc_act") and not layer.settings.flag("static_groups"):
+        raise TensorProblem(f"{layer.name}.g_idx is missing, and desc_act says that it is needed")
+
+    labels = (layer.settings.values.get(key) for key in ("checkpoint_format", "format"))
+    version = 2 if "gptq_v2" in labels else 1
+
+    def read() -> Quantized:
+        return Quantized(
+            integer_kind(bits),
+            codes=unpack(layer.load("qweight").T, bits, layer.inputs),
+            scales=layer.load("scales").T.float(),
+            zeros=_zeros(layer.load("qzeros"), bits, layer.outputs, version).T,
+            groups=layer.listed_groups("g_idx", count)
+            if layer.has("g_idx")
+            else layer.consecutive_groups(size),
+        )
+
+    return Reading("gptq", f"{bits}-bit, groups of {size}", integer_kind(bits), count, read)
+
+
+def _zeros(words: torch.Tensor, bits: int, outputs: int, version: int) -> torch.Tensor:
+    if version == 2:
+        return unpack(words, bits, outputs)
+    if bits == 3:
+        return (unpack(words, bits, outputs) + 1) & 7
+    # The ones were taken from the whole word, so a zero point of 0 borrowed from its neighbour.
+    return unpack(words + _ONE_IN_EVERY_FIELD[bits], bits, outputs)

@@ -1,0 +1,128 @@
+"""What every format's reader is given, and what it answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from headrace_kernels.weights import Kind, Quantized
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.store import Stored, TensorStore
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class TensorProblem(Exception):
+    """Something wrong with a layer's tensors. These are gathered, then reported together."""
+
+    def __init__(self, *findings: str) -> None:
+        self.findings = findings
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A linear layer whose tensors have the right names and shapes, and how to read it."""
+
+    format: str
+    detail: str
+    kind: Kind | None  # None: dense
+    groups: int  # scales for each output
+    read: Callable[[], Quantized | torch.Tensor]
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    store: TensorStore
+    settings: Config  # the checkpoint's word on its quantization; tensors outrank it
+    name: str
+    outputs: int
+    inputs: int
+    device: torch.device
+
+    def has(self, part: str) -> bool:
+        return f"{self.name}.{part}" in self.store
+
+    def need(self, *parts: str) -> list[Stored]:
+        found = {part: self.store.find(f"{self.name}.{part}") for part in parts}
+        if missing := [part for part, stored in found.items() if stored is None]:
+            raise TensorProblem(*(f"{self.name}.{part} is missing" for part in missing))
+        return [stored for stored in found.values() if stored]
+
+    def expect(self, part: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> None:
+        check(f"{self.name}.{part}", self.need(part)[0], dtypes, shape)
+
+    def load(self, part: str) -> torch.Tensor:
+        return self.need(part)[0].read().to(self.device)
+
+    def consecutive_groups(self, size: int) -> torch.Tensor:
+        return torch.arange(self.inputs, device=self.device) // size
+
+    def listed_groups(self, part: str, count: int) -> torch.Tensor:
+        groups = self.load(part).long()
+        low, high = int(groups.min()), int(groups.max())
+        if low < 0 or high >= count:
+            raise TensorProblem(
+                f"{self.name}.{part} names groups {low} to {high}, but there are scales for {count}"
+            )
+        return groups
+
+    def group_size(self, count: int, stated: int | None = None) -> int:
+        """The size of `count` consecutive groups, of which the last may be short."""
+        powers = [1 << n for n in range(self.inputs.bit_length() + 1)]
+        even = self.inputs // count
+        for size in (stated, *powers, even) if count > 1 else (self.inputs,):
+            if size and size > 0 and -(-self.inputs // size) == count:
+                if self.inputs % size and not self.inputs % count and even % 32 == 0:
+                    return size if size == stated else even
+                return size
+        raise TensorProblem(
+            f"{self.name} has {count} groups, which {self.inputs} inputs cannot fill"
+        )
+
+    def bits(self, part: str, words: int, codes: int, allowed: tuple[int, ...]) -> int:
+        """The width of a code, from the number of 32-bit words that hold `codes` of them."""
+        for bits in allowed:
+            if words == words_for(codes, bits):
+                return bits
+        raise TensorProblem(
+            f"{self.name}.{part} has shape {list(self.need(part)[0].shape)}, which fits no width "
+            f"of {allowed} bits for the {self.outputs} x {self.inputs} layer in config.json"
+        )
+
+
+def check(
+    name: str, stored: Stored, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...]
+) -> None:
+    if stored.shape != shape:
+        raise TensorProblem(
+            f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}"
+        )
+    if stored.dtype not in dtypes:
+        raise TensorProblem(f"{name} is {stored.dtype or 'of an unknown type'}, not {dtypes[0]}")
+
+
+def size_along(stored: Stored, axis: int) -> int:
+    """A matrix's size along an axis. Anything else gets 1, and fails its shape check later."""
+    return max(stored.shape[axis], 1) if len(stored.shape) == 2 else 1
+
+
+def words_for(codes: int, bits: int) -> int:
+    return -(-codes * bits // 32)
+
+
+def integer_kind(bits: int) -> Kind:
+    return Kind.INT8 if bits > 4 else Kind.INT4
+
+
+def unpack(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
+    """The first `count` codes of each row of a matrix that is a bit stream, lowest bit first."""
+    stream = words.reshape(-1).view(torch.uint8).view(len(words), -1)
+    octets = torch.nn.functional.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))
+    codes = octets.new_empty(*octets.shape[:2], 8)
+    for i in range(8):
+        byte, offset = divmod(i * bits, 8)
+        code = octets[..., byte] >> offset
+        if offset + bits > 8:
+            code |= octets[..., byte + 1] << (8 - offset)
+        codes[..., i] = code & (2**bits - 1)
+    return codes.flatten(1)[:, :count]

@@ -1,0 +1,184 @@
+"""Handing a model its weights. A model is built twice: by a Survey, and then by a Loader.
+
+The survey reads headers alone. It finds every fault and adds up the sizes, so that a checkpoint
+which cannot load, or cannot fit, is refused before a single weight has moved.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from headrace_kernels.packing import packed_bytes
+from headrace_kernels.weights import Kind, Quantized
+from headrace_workers.checkpoint import formats
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.formats.layer import (
+    FLOATS,
+    Reading,
+    StoredLayer,
+    TensorProblem,
+    check,
+)
+from headrace_workers.checkpoint.quantize import Mode, quantize
+from headrace_workers.checkpoint.store import Stored, TensorStore
+from headrace_workers.errors import StartupError
+from headrace_workers.model.linear import Linear, Projection
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    store: TensorStore
+    settings: Config
+
+
+class _Reader:
+    def __init__(self, checkpoint: Checkpoint, mode: Mode | None, device: torch.device) -> None:
+        self._checkpoint, self._mode, self._device = checkpoint, mode, device
+
+    def has(self, name: str) -> bool:
+        return name in self._checkpoint.store
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if (stored := self._checkpoint.store.find(name)) is None:
+            raise TensorProblem(f"{name} is missing")
+        check(name, stored, FLOATS, shape)
+        return stored
+
+    def _examine(self, name: str, outputs: int, projection: Projection) -> Reading:
+        store, settings, inputs = (
+            self._checkpoint.store,
+            self._checkpoint.settings,
+            projection.inputs,
+        )
+        if projection.transposed and self.has(f"{name}.weight"):
+            stored = self._stored(f"{name}.weight", (inputs, outputs))
+            reading = Reading("unquantized", "", None, 0, lambda: stored.read().T)
+        else:
+            reading = formats.examine(
+                StoredLayer(store, settings, name, outputs, inputs, self._device)
+            )
+        mode = self._mode
+        if mode is None or reading.kind is not None or projection.exact:
+            return reading
+
+        def read() -> Quantized:
+            dense = reading.read()
+            assert isinstance(dense, torch.Tensor)
+            return quantize(dense, mode, self._device)
+
+        detail = f"{mode.name} at load"
+        return replace(
+            reading, detail=detail, kind=mode.kind, groups=mode.groups(inputs), read=read
+        )
+
+    def _refusal(self, findings: Iterable[str]) -> StartupError:
+        listed = "".join(f"\n  {finding}" for finding in findings)
+        return StartupError(
+            f"The weights of {self._checkpoint.name} cannot be used:{listed}\n"
+            "Download the model again, or check that config.json belongs with these weights."
+        )
+
+
+class Survey(_Reader):
+    """Gives out empty weights, and takes note of what the real ones would be."""
+
+    def __init__(self, checkpoint: Checkpoint, mode: Mode | None) -> None:
+        super().__init__(checkpoint, mode, torch.device("meta"))
+        self.dense_values = 0
+        self.quantized_values = 0
+        self.packed_bytes = 0
+        self.largest_quantized = 0  # values in one product
+        self.widest_row = 0  # inputs plus outputs of one product, the output head aside
+        self.linear_values = 0
+        self.layouts: dict[str, Counter[tuple[str, str, Kind | None]]] = defaultdict(Counter)
+        self._findings: dict[str, None] = {}
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        try:
+            self._stored(name, shape)
+        except TensorProblem as problem:
+            self._findings |= dict.fromkeys(problem.findings)
+        empty = torch.empty(shape, device="meta")
+        self.dense_values += empty.numel()
+        return empty
+
+    def linear(self, projection: Projection) -> Linear:
+        quantized = 0
+        for name, outputs in projection.layers.items():
+            if projection.needs_bias or self.has(f"{name}.bias"):
+                self.tensor(f"{name}.bias", outputs)
+            try:
+                reading = self._examine(name, outputs, projection)
+            except TensorProblem as problem:
+                self._findings |= dict.fromkeys(problem.findings)
+                continue
+            role = ".".join(name.split(".")[-2:]) if name.count(".") > 3 else name.split(".")[-1]
+            self.layouts[role][reading.format, reading.detail, reading.kind] += 1
+            if reading.kind is None:
+                self.dense_values += outputs * projection.inputs
+            else:
+                quantized += outputs * projection.inputs
+                self.packed_bytes += packed_bytes(
+                    reading.kind, outputs, projection.inputs, reading.groups
+                )
+        self.quantized_values += quantized
+        self.largest_quantized = max(self.largest_quantized, quantized)
+        self.linear_values += projection.outputs * projection.inputs
+        if not projection.exact:
+            self.widest_row = max(self.widest_row, projection.inputs + projection.outputs)
+        return Linear([])
+
+    def refuse_faults(self) -> None:
+        if self._findings:
+            raise self._refusal(self._findings)
+
+    def weight_bytes(self, dtype: torch.dtype, packed: bool) -> int:
+        quantized = self.packed_bytes if packed else self.quantized_values * dtype.itemsize
+        return self.dense_values * dtype.itemsize + quantized
+
+    @property
+    def formats(self) -> Mapping[str, set[str]]:
+        """Each format that is stored, with its details."""
+        found = defaultdict(set)
+        for layouts in self.layouts.values():
+            for name, detail, _ in layouts:
+                found[name].add(detail)
+        return dict(found)
+
+
+class Loader(_Reader):
+    """Reads weights to the device. `advance` hears how many values each linear layer had."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        mode: Mode | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        advance: Callable[[int], None],
+    ) -> None:
+        super().__init__(checkpoint, mode, device)
+        self._dtype, self._advance = dtype, advance
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        return self._stored(name, shape).read().to(self._device, self._dtype, copy=True)
+
+    def linear(self, projection: Projection) -> Linear:
+        weights, biases = [], []
+        for name, outputs in projection.layers.items():
+            try:
+                weight = self._examine(name, outputs, projection).read()
+            except TensorProblem as problem:
+                raise self._refusal(problem.findings) from problem
+            if self.has(f"{name}.bias"):
+                bias = self.tensor(f"{name}.bias", outputs)
+            else:
+                bias = torch.zeros(outputs, dtype=self._dtype, device=self._device)
+            weights.append(weight)
+            biases.append(bias)
+        linear = Linear.of(weights, torch.cat(biases), projection)
+        self._advance(projection.outputs * projection.inputs)
+        return linear

@@ -1,0 +1,126 @@
+"""The tensors of a checkpoint, by name, whichever files hold them."""
+
+import hashlib
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from headrace_workers.checkpoint.files import refuse_lfs_pointer, weight_files
+from headrace_workers.errors import StartupError
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    dtype: torch.dtype | None  # None: one that we cannot read
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+
+class TensorStore:
+    """Opening reads only the headers."""
+
+    def __init__(self, tensors: Mapping[str, Stored]) -> None:
+        self.tensors = tensors
+
+    @classmethod
+    def open(cls, folder: Path) -> "TensorStore":
+        tensors: dict[str, Stored] = {}
+        homes: dict[str, Path] = {}
+        for path in weight_files(folder):
+            refuse_lfs_pointer(path)
+            found = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+            if twice := next((name for name in found if name in tensors), None):
+                raise StartupError(
+                    f"Both {homes[twice].name} and {path.name} in {folder} hold {twice}. "
+                    "Keep one set of weights in the folder."
+                )
+            tensors |= found
+            homes |= dict.fromkeys(found, path)
+        return cls(tensors)
+
+    def find(self, name: str) -> Stored | None:
+        """A model saved without its output head lacks the first part of each name."""
+        return self.tensors.get(name) or self.tensors.get(name.partition(".")[2])
+
+    def __contains__(self, name: str) -> bool:
+        return self.find(name) is not None
+
+    def fingerprint(self) -> bytes:
+        """Tells fine-tunes apart by the first bytes of every tensor, without reading them all."""
+        digest = hashlib.sha256()
+        for name, stored in sorted(self.tensors.items()):
+            digest.update(f"{name}{stored.shape}".encode())
+            if stored.dtype is not None:
+                digest.update(stored.read().reshape(-1)[:256].view(torch.uint8).numpy())
+        return digest.digest()
+
+
+def _safetensors(path: Path) -> dict[str, Stored]:
+    try:
+        file = safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise _unreadable(path, error) from error
+    headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return {
+        name: Stored(
+            DTYPES.get(h.get_dtype()), tuple(h.get_shape()), partial(file.get_tensor, name)
+        )
+        for name, h in headers.items()
+    }
+
+
+def _pickled(path: Path) -> dict[str, Stored]:
+    with path.open("rb") as file:
+        mappable = file.read(2) == b"PK"  # files from before torch 1.6 are not zip archives
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except pickle.UnpicklingError as error:
+        raise StartupError(
+            f"{path} is not a plain file of tensors, and Headrace runs no code from a checkpoint. "
+            "Use a safetensors copy of the model."
+        ) from error
+    except (RuntimeError, OSError, EOFError) as error:
+        raise _unreadable(path, error) from error
+    if not isinstance(content, Mapping):
+        raise StartupError(
+            f"{path} holds a {type(content).__name__}, not tensors by name. "
+            "Save the model with save_pretrained."
+        )
+    return {
+        name: Stored(tensor.dtype, tuple(tensor.shape), tensor.detach)
+        for name, tensor in content.items()
+        if isinstance(tensor, torch.Tensor)
+    }
+
+
+def _unreadable(path: Path, error: Exception) -> StartupError:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        has_header = file.read(1) == b"{"
+    cut_short = size < 8 or "not fully covered" in str(error) or "central directory" in str(error)
+    if cut_short or (has_header and size < 8 + header_bytes):
+        finding = f"is truncated or damaged: its {size:,} bytes do not match its own index"
+    else:
+        finding = f"({size:,} bytes) cannot be read"
+    return StartupError(f"{path} {finding} ({str(error)[:200]}). Download it again.")

@@ -1,0 +1,80 @@
+"""Each sequence's sampling settings, turned into the sampler kernel's inputs."""
+
+import struct
+from array import array
+from hashlib import blake2b
+
+import torch
+
+from headrace_kernels.sampling import Draw, SamplerState, sample
+from headrace_workers.engine.interface import Limits
+from headrace_workers.engine.scheduler import Chunk
+from headrace_workers.engine.sequence import Sequence
+from headrace_workers.engine.transfer import upload
+
+_COLDEST = 1e-5  # any lower temperature is greedy
+
+
+class Sampler:
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        slots, vocab = limits.max_sequences, limits.vocab_size
+        self._device = device
+        # Maps a real id to itself, and `vocab + slot` to the token that the slot drew last.
+        self.token_ids = torch.arange(vocab + slots, dtype=torch.int32, device=device) % vocab
+        self._state = SamplerState(
+            latest=self.token_ids[vocab:],
+            seen=torch.empty(slots, vocab, dtype=torch.int32, device=device),
+            biases=torch.empty(slots, vocab, dtype=torch.float32, device=device),
+        )
+        self._draws = [array("i")] * slots
+
+    def admit(self, sequence: Sequence) -> None:
+        """Set a slot up from the sequence's tokens alone, so that a resumed one draws the same."""
+        settings, slot = sequence.request.sampling, sequence.slot
+        penalties = (
+            settings.presence_penalty,
+            settings.frequency_penalty,
+            settings.repetition_penalty,
+        )
+        key = blake2b(f"{settings.seed} {settings.choice}".encode(), digest_size=8).digest()
+        key_low, key_high = struct.unpack("<2I", key)
+        draw = Draw(
+            position=0,
+            slot=slot,
+            top_k=settings.top_k if 0 < settings.top_k < self._state.seen.shape[1] else 0,
+            penalized=penalties != (0, 0, 1),
+            biased=bool(settings.logit_bias),
+            key_low=key_low,
+            key_high=key_high,
+            temperature=settings.temperature if settings.temperature >= _COLDEST else 0.0,
+            top_p=settings.top_p,
+            min_p=settings.min_p,
+            presence=settings.presence_penalty,
+            frequency=settings.frequency_penalty,
+            repetition=settings.repetition_penalty,
+        )
+        self._draws[slot] = array("i", draw.pack())
+
+        if draw.penalized:
+            tokens, prompt = (
+                upload(sequence.tokens, self._device).long(),
+                len(sequence.request.prompt),
+            )
+            seen = self._state.seen[slot].zero_().index_fill_(0, tokens[:prompt], 1)
+            seen.index_add_(0, tokens[prompt:], seen.new_full((len(tokens) - prompt,), 2))
+        if draw.biased:
+            ids = upload(array("i", settings.logit_bias), self._device)
+            bits = array("i", array("f", settings.logit_bias.values()).tobytes())
+            values = upload(bits, self._device).view(torch.float32)
+            self._state.biases[slot].zero_().index_add_(0, ids, values)
+
+    def prepare(self, chunks: list[Chunk]) -> torch.Tensor:
+        words = array("i")
+        for chunk in chunks:
+            draw = self._draws[chunk.sequence.slot]
+            draw[0] = chunk.end  # the position
+            words += draw
+        return upload(words, self._device)
+
+    def draw(self, logits: torch.Tensor, prepared: torch.Tensor) -> torch.Tensor:
+        return sample(logits, prepared, self._state)

@@ -1,0 +1,68 @@
+"""A step's plan as int32 tensors: one buffer, filled by one copy, at addresses that never change."""
+
+from array import array
+from dataclasses import dataclass
+
+import torch
+
+from headrace_kernels.paged import BLOCK_TOKENS, SPAN_ROWS, Batch
+from headrace_workers.engine.interface import Limits
+from headrace_workers.engine.scheduler import Chunk
+from headrace_workers.engine.transfer import pinned
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """All that a forward pass's launches depend on."""
+
+    rows: int
+    most_singles: int
+    has_spans: bool
+
+
+class Staging:
+    """The layout is [counts | tokens | positions | tables | spans | blocks].
+
+    The four in the middle take `rows` words each. A token id of `vocab + slot` stands for the
+    token that this slot drew last, which the host may not have seen yet.
+    """
+
+    def __init__(self, limits: Limits, most_rows: int, device: torch.device) -> None:
+        most_blocks = limits.max_sequences * -(-limits.max_total_tokens // BLOCK_TOKENS)
+        self._words = torch.zeros(2 + 4 * most_rows + most_blocks, dtype=torch.int32, device=device)
+        self._vocab = limits.vocab_size
+
+    def view(self, shape: Shape) -> tuple[torch.Tensor, Batch]:
+        """The token ids and the batch, as `fill` will have left them."""
+        sizes = [2, *[shape.rows] * 4]
+        counts, tokens, *rest = self._words.split([*sizes, len(self._words) - sum(sizes)])
+        positions, tables, spans, blocks = rest
+        return tokens, Batch(
+            counts, positions, tables, spans, blocks, shape.most_singles, shape.has_spans
+        )
+
+    def fill(self, plan: list[Chunk], shape: Shape) -> None:
+        """In `plan`, the chunks of one token come first."""
+        tokens, positions, tables, spans, blocks = (array("i") for _ in range(5))
+        singles = 0
+        for chunk in plan:
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end
+            if end - start == 1:
+                singles += 1
+                known = start < len(sequence.tokens)
+                tokens.append(sequence.tokens[start] if known else self._vocab + sequence.slot)
+                positions.append(start)
+                tables.append(len(blocks))
+            else:
+                for done in range(0, end - start, SPAN_ROWS):
+                    spans.extend((len(tokens) + done, min(SPAN_ROWS, end - start - done)))
+                tokens += sequence.tokens[start:end]
+                positions.extend(range(start, end))
+                tables += array("i", [len(blocks)]) * (end - start)
+            blocks += sequence.blocks
+
+        words = array("i", [singles, len(spans) // 2])
+        for part, filler in ((tokens, 0), (positions, -1), (tables, 0), (spans, 0)):
+            words += part + array("i", [filler]) * (shape.rows - len(part))
+        words += blocks
+        self._words[: len(words)].copy_(pinned(words, self._words.device), non_blocking=True)

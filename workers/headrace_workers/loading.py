@@ -1,0 +1,141 @@
+"""From a folder to a warm engine. Whatever is cheap to check is checked first."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from headrace_kernels.activation import activate, activate_reference
+from headrace_kernels.errors import KernelError
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.reader import Loader
+from headrace_workers.engine.core import BatchingEngine
+from headrace_workers.engine.graphs import shapes_for
+from headrace_workers.engine.interface import Engine, EngineOptions, Request
+from headrace_workers.engine.runner import ModelRunner
+from headrace_workers.errors import StartupError
+from headrace_workers.hardware import Hardware, find_hardware
+from headrace_workers.memory import gigabytes
+from headrace_workers.model.interface import Model
+from headrace_workers.phases import Phases
+from headrace_workers.planning import Plan, make_plan, open_checkpoint, read_blueprint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedEngine:
+    engine: Engine
+    device: str
+    dtype: str
+    weight_bytes: int
+    fingerprint: str  # equal for workers that can finish each other's jobs
+
+
+def load_engine(folder: Path, options: EngineOptions, phases: Phases | None = None) -> LoadedEngine:
+    phases = phases or Phases()
+    plan = plan_engine(folder, options, phases)
+    hardware, memory = plan.hardware, plan.memory
+    with phases("test kernel"):
+        run_test_kernel(hardware)
+    with _explaining_memory(plan):
+        with phases("weights", total=plan.survey.linear_values) as advance:
+            loader = Loader(plan.checkpoint, plan.mode, hardware.device, plan.dtype, advance)
+            model = plan.blueprint.build(loader, memory.limits.max_total_tokens)
+        weight_bytes = memory.weight_bytes
+        if hardware.is_gpu:
+            weight_bytes, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+            log.info(
+                "The weights take %s (%s at the peak).", gigabytes(weight_bytes), gigabytes(peak)
+            )
+            torch.cuda.empty_cache()
+        engine = _warm_engine(plan, model, phases)
+    device = f"{hardware.device} ({hardware.name})" if hardware.is_gpu else "cpu"
+    dtype = str(plan.dtype).removeprefix("torch.")
+    return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan))
+
+
+def plan_engine(folder: Path, options: EngineOptions, phases: Phases) -> Plan:
+    with phases("architecture"):
+        config = Config.read(folder / "config.json")
+        blueprint = read_blueprint(config)
+    with phases("tensor headers"):
+        checkpoint = open_checkpoint(folder, config)
+    with phases("memory plan"):
+        plan = make_plan(config, blueprint, checkpoint, find_hardware(options.device), options)
+    log.info("Running on %s in %s, with %s.", plan.hardware.name, plan.dtype, blueprint.runs_on)
+    log.info("Memory: %s.", plan.memory)
+    return plan
+
+
+def run_test_kernel(hardware: Hardware) -> None:
+    """Compiles, loads and launches one kernel, so that a broken toolchain shows before loading."""
+    if not hardware.is_gpu:
+        return
+    x = torch.linspace(-4, 4, 512, dtype=torch.float16, device=hardware.device).view(2, -1)
+    try:
+        found = activate(x, "silu", gated=True)
+    except KernelError as error:
+        raise StartupError(
+            f"{error}\nRun `headrace doctor` to see the versions involved."
+        ) from error
+    if not torch.allclose(found, activate_reference(x, "silu", gated=True), rtol=0.01, atol=0.01):
+        raise StartupError(
+            f"A test kernel gave wrong numbers on {hardware.name}. Try another card or --device "
+            "cpu, and report this with the output of `headrace doctor`."
+        )
+
+
+def _warm_engine(plan: Plan, model: Model, phases: Phases) -> Engine:
+    blueprint, limits, blocks = plan.blueprint, plan.memory.limits, plan.memory.cache_blocks
+    shapes = shapes_for(limits) if plan.hardware.is_gpu and blueprint.replayable else []
+    with phases("warm-up", total=len(shapes)) as advance:
+        cache_shape = (blueprint.layers, blocks, *blueprint.heads.block_shape)
+        cache = torch.empty(cache_shape, dtype=plan.dtype, device=plan.hardware.device)
+        runner = ModelRunner(model, cache, limits)
+        for shape in reversed(shapes):  # the largest first, so that the rest reuse its memory
+            runner.capture(shape)
+            advance(1)
+
+        # On a GPU, the largest step proves the memory plan. Its engine is thrown away after.
+        trial = BatchingEngine(runner, limits, blocks)
+        length = min(limits.step_tokens if plan.hardware.is_gpu else 4, limits.max_total_tokens - 1)
+        prompt = [(7 * i + 3) % limits.vocab_size for i in range(max(length, 1))]
+        trial.add(
+            Request("warm-up", prompt, min(2, limits.max_total_tokens - len(prompt)), logprobs=1)
+        )
+        while trial.busy:
+            if any(output.finish == "error" for output in trial.step()):
+                raise _not_finite(plan)
+    return BatchingEngine(runner, limits, blocks)
+
+
+def _not_finite(plan: Plan) -> StartupError:
+    advice = "Check the weights for NaN, or download them again."
+    if plan.dtype == torch.float16:
+        advice = "Try --dtype bfloat16, whose range is wider, or download the weights again."
+    return StartupError(f"The model's logits are not finite in {plan.dtype}. {advice}")
+
+
+@contextmanager
+def _explaining_memory(plan: Plan) -> Iterator[None]:
+    """Only torch's own out-of-memory error is called that. Any other keeps its words."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        first_sentences = ". ".join(str(error).split(". ")[:3])
+        raise StartupError(
+            f"Out of memory on {plan.hardware.name}, although the plan was {plan.memory}. "
+            f"{first_sentences}. If another process shares the card, try --cache-tokens "
+            f"{max(plan.memory.limits.max_total_tokens, 8 * plan.memory.cache_blocks)}."
+        ) from error
+
+
+def _fingerprint(plan: Plan) -> str:
+    settings = json.dumps([plan.config.values, plan.mode and plan.mode.name], sort_keys=True)
+    return hashlib.sha256(settings.encode() + plan.checkpoint.store.fingerprint()).hexdigest()[:16]

@@ -1,0 +1,94 @@
+"""Dividing a device's free memory between weights, scratch and the KV cache."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from headrace_kernels.paged import BLOCK_TOKENS
+from headrace_kernels.runtime import blocks_for
+from headrace_workers.checkpoint.reader import Survey
+from headrace_workers.engine.interface import EngineOptions, Limits
+from headrace_workers.errors import StartupError
+from headrace_workers.hardware import Hardware
+from headrace_workers.model.interface import Blueprint
+
+log = logging.getLogger(__name__)
+
+_GB = 10**9
+_GPU_RESERVE = _GB  # cuBLAS, CUDA graphs, loaded kernels and the allocator's waste
+_CPU_CACHE = 2 * _GB  # a CPU's memory is shared with everything else, so take no more unasked
+_LEAST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    limits: Limits
+    cache_blocks: int
+    weight_bytes: int
+    scratch_bytes: int
+    cache_bytes: int
+    free_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return self.weight_bytes + self.scratch_bytes + self.cache_bytes <= self.free_bytes
+
+    def __str__(self) -> str:
+        total = self.weight_bytes + self.cache_bytes + self.scratch_bytes
+        return (
+            f"weights {gigabytes(self.weight_bytes)} + cache {gigabytes(self.cache_bytes)} "
+            f"({self.cache_blocks * BLOCK_TOKENS:,} tokens) + scratch {gigabytes(self.scratch_bytes)} "
+            f"= {gigabytes(total)}, of {gigabytes(self.free_bytes)} free"
+        )
+
+
+def gigabytes(count: int) -> str:
+    return f"{count / _GB:.2f} GB"
+
+
+def plan_memory(
+    model: Blueprint, survey: Survey, hardware: Hardware, dtype: torch.dtype, options: EngineOptions
+) -> MemoryPlan:
+    """The largest plan that fits, or if none does, the smallest that the options allow."""
+    roomy = hardware.free_bytes > 40 * _GB
+    slots = options.max_sequences or (32 if not hardware.is_gpu else 256 if roomy else 64)
+    step = options.step_tokens or (256 if not hardware.is_gpu else 8192 if roomy else 2048)
+    weights = survey.weight_bytes(dtype, packed=hardware.is_gpu)
+    block_bytes = model.layers * math.prod(model.heads.block_shape) * dtype.itemsize
+
+    # Activations and the weights expanded for cuBLAS count twice: CUDA graphs keep their own.
+    row_bytes = 8 * model.width + 2 * survey.widest_row * dtype.itemsize
+    scratch = (step + 512) * row_bytes + slots * model.vocab * 4 * 5  # logits and sampler state
+    if hardware.is_gpu:
+        scratch += 2 * survey.largest_quantized * dtype.itemsize + _GPU_RESERVE
+
+    longest = options.max_total_tokens or model.context
+    room = int(0.95 * (hardware.free_bytes - weights - scratch)) // block_bytes
+    blocks = min(room, slots * blocks_for(longest, BLOCK_TOKENS))
+    if not hardware.is_gpu:
+        blocks = min(blocks, _CPU_CACHE // block_bytes)
+    if options.cache_tokens:
+        blocks = blocks_for(options.cache_tokens, BLOCK_TOKENS)
+    else:
+        least = options.max_total_tokens or min(longest, _LEAST_CONTEXT)
+        blocks = max(blocks, blocks_for(least, BLOCK_TOKENS))
+    limits = Limits(min(longest, blocks * BLOCK_TOKENS), slots, step, model.vocab)
+    return MemoryPlan(limits, blocks, weights, scratch, blocks * block_bytes, hardware.free_bytes)
+
+
+def require_fit(
+    plan: MemoryPlan, hardware: Hardware, remedies: dict[str, Callable[[], MemoryPlan]]
+) -> None:
+    """`remedies` are flags, each with the plan that it leads to. Only one that fits is advised."""
+    if plan.fits:
+        return
+    for flags, replan in remedies.items():
+        if (other := replan()).fits:
+            advice = f"{flags.format(context=other.limits.max_total_tokens)} would fit."
+            break
+    else:
+        advice = "No setting fits: free some memory, or use a smaller model or a larger device."
+    raise StartupError(f"Out of memory on {hardware.name}: it needs {plan}. {advice}")

@@ -1,0 +1,213 @@
+"""Other architectures: transformers' own modelling code, with our attention and linear layers."""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+from transformers.pytorch_utils import Conv1D
+
+from headrace_kernels.attention import Scoring, attend
+from headrace_kernels.paged import Batch, Heads, rotate_and_store
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.errors import StartupError
+from headrace_workers.model.families import FAMILIES
+from headrace_workers.model.interface import Blueprint
+from headrace_workers.model.linear import Linear, Projection, Weights
+
+log = logging.getLogger(__name__)
+
+_ATTENTION = "headrace_paged"
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass
+class _Step:
+    batch: Batch
+    cache: torch.Tensor
+    heads: Heads
+    name: str
+    layers_done: int = 0
+
+
+class _LinearModule(nn.Module):
+    def __init__(self, linear: Linear, in_float32: bool = False) -> None:
+        super().__init__()
+        self._apply_linear = linear.in_float32 if in_float32 else linear
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._apply_linear(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1])
+
+
+class BorrowedModel:
+    def __init__(self, config: Any, heads: Heads, weights: Weights, context: int) -> None:
+        self._heads, self._name = heads, config.model_type
+        self._model = _skeleton(config)
+        _fill(self._model, weights)
+
+        # The body runs on every row and the head on a few. What a model does after its head
+        # (scaling, capping) is in its outer forward, so that is run around a body that is skipped.
+        body = self._model.get_decoder()
+        self._body = body.forward
+        body.forward = lambda *_, inputs_embeds, **__: BaseModelOutputWithPastAndCrossAttentions(
+            last_hidden_state=inputs_embeds
+        )
+
+    def forward(self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
+        step = _Step(batch, cache, self._heads, self._name)
+        ids, positions = tokens.long()[None], batch.positions.long()[None]
+        result = self._body(
+            input_ids=ids, position_ids=positions, use_cache=False, headrace_step=step
+        )
+        if step.layers_done != len(cache):
+            raise _refusal(
+                self._name, f"{step.layers_done} of its {len(cache)} layers used our attention"
+            )
+        hidden: torch.Tensor = result.last_hidden_state[0]
+        return hidden
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        return logits.float().contiguous()
+
+
+def blueprint(stored: Config) -> Blueprint:
+    name = stored.text("model_type")
+    if name not in transformers.CONFIG_MAPPING:
+        raise _refusal(
+            name,
+            f"transformers {transformers.__version__} does not know it, and Headrace runs no code from a checkpoint",
+        )
+    values = {k: v for k, v in stored.values.items() if k != "quantization_config"}
+    try:
+        config: Any = transformers.CONFIG_MAPPING[name].from_dict(values)
+    except Exception as error:  # transformers' validators raise many kinds
+        raise stored.error(f"transformers finds a fault: {error}") from error
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise _refusal(name, "it is not a decoder-only language model")
+    if reason := _obstacle(config):
+        raise _refusal(name, reason)
+
+    queries = config.num_attention_heads
+    heads = Heads(
+        queries,
+        getattr(config, "num_key_value_heads", None) or queries,
+        getattr(config, "head_dim", None) or config.hidden_size // queries,
+    )
+    context = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this, it would change every row's rotations
+        context = rope.get("original_max_position_embeddings", context)
+    log.warning(
+        "%s is not one of our own families. It runs through transformers' modelling code with our "
+        "paged attention, and without CUDA graphs, which is slower.",
+        name,
+    )
+    return Blueprint(
+        runs_on=f"transformers' code for {name}",
+        layers=config.num_hidden_layers,
+        heads=heads,
+        width=config.hidden_size,
+        vocab=config.vocab_size,
+        context=context,
+        replayable=False,
+        build=partial(BorrowedModel, config, heads),
+    )
+
+
+def _obstacle(config: Any) -> str | None:
+    if config.get_text_config() is not config:
+        return "it is multimodal"
+    if not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
+        return "its code in transformers does not declare support for other attention backends"
+    if odd := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
+        return f"it has {', '.join(sorted(odd))} layers"
+    if any(parameter.dim() > 2 for parameter in _skeleton(config).parameters()):
+        return "it has experts or convolutions"
+    if not getattr(config, "is_decoder", True):
+        return "it is an encoder"
+    if not getattr(config, "max_position_embeddings", None):
+        return "its config gives no max_position_embeddings"
+    return None
+
+
+def _refusal(name: str, reason: str) -> StartupError:
+    ours = ", ".join(family for family in FAMILIES if family.islower())
+    return StartupError(
+        f'The architecture "{name}" cannot be served: {reason}. Use a model of another kind; '
+        f"these run fastest: {ours}."
+    )
+
+
+def _skeleton(config: Any) -> Any:
+    """The model without its parameters, but with its buffers, which no checkpoint holds."""
+
+    def empty(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+
+    transformers.AttentionInterface.register(_ATTENTION, _paged_attention)
+    with nn.modules.module.register_module_parameter_registration_hook(empty):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=_ATTENTION, dtype=torch.float32
+        )
+    return model.eval()
+
+
+def _fill(model: Any, weights: Weights) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = head.weight is embedding.weight and head.bias is None
+    for name, module in list(model.named_modules()):
+        if module is head and tied:
+            continue
+        if isinstance(module, nn.Linear | Conv1D):
+            transposed = isinstance(module, Conv1D)
+            outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
+            projection = Projection(
+                {name: outputs}, inputs, module.bias is not None, module is head, transposed
+            )
+            model.set_submodule(name, _LinearModule(weights.linear(projection), module is head))
+            continue
+        for part, parameter in list(module.named_parameters(recurse=False)):
+            tensor = weights.tensor(f"{name}.{part}", *parameter.shape)
+            setattr(module, part, nn.Parameter(tensor, requires_grad=False))
+    if tied:
+        model.set_output_embeddings(_LinearModule(Linear.dense(embedding.weight), in_float32=True))
+    model.to(embedding.weight.device)
+
+
+def _paged_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    headrace_step: _Step,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: object,
+) -> tuple[torch.Tensor, None]:
+    """Takes [1, heads, rows, dim] tensors, already rotated, and returns [1, rows, heads, dim]."""
+    step, heads = headrace_step, headrace_step.heads
+    found = [(x.shape[1], x.shape[3]) for x in (query, key, value)]
+    if found != [(heads.queries, heads.dim), *[(heads.kv, heads.dim)] * 2]:
+        raise _refusal(step.name, f"its heads and their sizes {found} are not those of its config")
+    extras = attention_mask, *(others.get(k) for k in ("s_aux", "position_bias", "alibi"))
+    if any(extra is not None for extra in extras):
+        raise _refusal(step.name, "its attention has a mask, a bias or sinks of its own")
+
+    cache = step.cache[step.layers_done]
+    step.layers_done += 1
+    qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1)
+    queries = rotate_and_store(
+        qkv.flatten(1).to(cache.dtype).contiguous(), cache, step.batch, heads
+    )
+    scoring = Scoring(scaling or heads.dim**-0.5, sliding_window, softcap)
+    return attend(queries, cache, step.batch, heads, scoring).view(
+        1, -1, heads.queries, heads.dim
+    ), None

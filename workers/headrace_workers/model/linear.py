@@ -1,0 +1,109 @@
+"""Linear layers, dense or packed, and how a model asks for its weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from headrace_kernels import runtime
+from headrace_kernels.packing import Packed, pack
+from headrace_kernels.product import dense_product, product
+from headrace_kernels.weights import Quantized
+
+Matrix = Quantized | torch.Tensor
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Stored layers that share an input, to be run as one with their outputs side by side."""
+
+    layers: Mapping[str, int]  # name: outputs
+    inputs: int
+    needs_bias: bool = False  # a bias that is stored is used in any case
+    exact: bool = False  # never quantized at load
+    transposed: bool = False  # a dense weight is stored as [inputs, outputs]
+    output_order: torch.Tensor | None = None  # for one layer: the stored output for each of ours
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.layers.values())
+
+
+class Weights(Protocol):
+    def has(self, name: str) -> bool: ...
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def linear(self, projection: Projection) -> "Linear": ...
+
+
+@dataclass(frozen=True)
+class Part:
+    columns: slice
+    weight: Packed | torch.Tensor
+    bias: torch.Tensor | None
+
+
+class Linear:
+    """Usually one product. Layers whose formats or groupings differ stay separate parts."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+
+    @classmethod
+    def dense(cls, weight: torch.Tensor) -> "Linear":
+        return cls([Part(slice(0, len(weight)), weight, None)])
+
+    @classmethod
+    def of(cls, matrices: list[Matrix], bias: torch.Tensor, projection: Projection) -> "Linear":
+        """Consumes `matrices`. The result has the device and dtype of `bias`."""
+        if projection.output_order is not None:
+            order = projection.output_order.to(bias.device)
+            matrices[:], bias = [_placed(matrices[0], bias)[order]], bias[order]
+        parts, start = [], 0
+        while matrices:
+            run = [_placed(matrices.pop(0), bias)]
+            while matrices and _stack_together(run[0], following := _placed(matrices[0], bias)):
+                run.append(following)
+                del matrices[0]
+            columns = slice(start, start := start + sum(matrix.shape[0] for matrix in run))
+            own_bias = bias[columns].clone() if bias[columns].any() else None
+            parts.append(Part(columns, _joined(run, bias.dtype), own_bias))
+        return cls(parts)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty(len(x), self.parts[-1].columns.stop)
+        for part in self.parts:
+            target = out if len(self.parts) == 1 else out[:, part.columns]
+            if isinstance(part.weight, Packed):
+                product(x, part.weight, part.bias, target)
+            else:
+                dense_product(x, part.weight, part.bias, target)
+        return out
+
+    def in_float32(self, x: torch.Tensor) -> torch.Tensor:
+        """For logits, which rounding to 16 bits would leave with many ties."""
+        weight, bias = self.parts[0].weight, self.parts[0].bias
+        if x.is_cuda and len(self.parts) == 1 and isinstance(weight, torch.Tensor):
+            logits = torch.mm(x, weight.T, out_dtype=torch.float32)
+            return logits if bias is None else logits.add_(bias)
+        return self(x).float()
+
+
+def _placed(matrix: Matrix, like: torch.Tensor) -> Matrix:
+    if isinstance(matrix, torch.Tensor):
+        return matrix.to(like)
+    return matrix if runtime.card_of(like) else matrix.dense().to(like)
+
+
+def _stack_together(first: Matrix, second: Matrix) -> bool:
+    if isinstance(first, Quantized) and isinstance(second, Quantized):
+        return first.stacks_with(second)
+    return isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
+
+
+def _joined(run: list[Matrix], dtype: torch.dtype) -> Packed | torch.Tensor:
+    if quantized := [matrix for matrix in run if isinstance(matrix, Quantized)]:
+        return pack(Quantized.stack(quantized), dtype)
+    return torch.cat([matrix for matrix in run if isinstance(matrix, torch.Tensor)])

@@ -1,0 +1,190 @@
+"""All that can be decided about a model without reading its weights."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.formats import read_settings
+from headrace_workers.checkpoint.quantize import MODES, Mode
+from headrace_workers.checkpoint.reader import Checkpoint, Survey
+from headrace_workers.checkpoint.store import TensorStore
+from headrace_workers.engine.interface import EngineOptions
+from headrace_workers.errors import StartupError
+from headrace_workers.hardware import Hardware
+from headrace_workers.memory import MemoryPlan, plan_memory, require_fit
+from headrace_workers.model import decoder
+from headrace_workers.model.families import FAMILIES
+from headrace_workers.model.interface import Blueprint
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ALIASES = {  # Text Generation Inference's names
+    "bitsandbytes": "int8",
+    "eetq": "int8",
+    "bitsandbytes-nf4": "nf4",
+    "bitsandbytes-fp4": "fp4",
+}
+_PREPARED = ("gptq", "awq", "compressed-tensors")  # these only assert what the checkpoint is
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    checkpoint: Checkpoint
+    blueprint: Blueprint
+    mode: Mode | None
+    survey: Survey
+    hardware: Hardware
+    dtype: torch.dtype
+    memory: MemoryPlan
+
+
+def read_blueprint(config: Config) -> Blueprint:
+    if family := FAMILIES.get(config.text("model_type")):
+        return decoder.blueprint(family(config))
+    from headrace_workers.model import fallback  # importing transformers takes seconds
+
+    return fallback.blueprint(config)
+
+
+def open_checkpoint(folder: Path, config: Config, store: TensorStore | None = None) -> Checkpoint:
+    store = store or TensorStore.open(folder)
+    return Checkpoint(str(folder), store, read_settings(folder, config, store))
+
+
+def make_plan(
+    config: Config,
+    blueprint: Blueprint,
+    checkpoint: Checkpoint,
+    hardware: Hardware,
+    options: EngineOptions,
+) -> Plan:
+    def surveyed(mode: Mode | None) -> Survey:
+        survey = Survey(checkpoint, mode)
+        blueprint.build(survey, 1)
+        survey.refuse_faults()
+        return survey
+
+    _check_lengths(blueprint, options)
+    survey = surveyed(None)
+    _check_hints(survey)
+    if mode := _choose_mode(options.quantize, survey, checkpoint.name):
+        survey = surveyed(mode)
+    dtype = _choose_dtype(options.dtype, config, hardware)
+
+    def replan(survey: Survey = survey, options: EngineOptions = options) -> MemoryPlan:
+        return plan_memory(blueprint, survey, hardware, dtype, options)
+
+    memory = replan()
+    if not (memory.fits or hardware.is_gpu or options.dtype):
+        dtype = torch.bfloat16
+        if (memory := replan()).fits:
+            log.warning("float32 does not fit in memory, so using bfloat16, which is slower.")
+
+    shrunk = replace(options, max_total_tokens=None, cache_tokens=None)
+    lean = replace(shrunk, max_sequences=8, step_tokens=512)
+    lean_flags = "--max-total-tokens {context} --max-sequences 8 --max-batch-prefill-tokens 512"
+    remedies = {"--max-total-tokens {context}": lambda: replan(options=shrunk)}
+    if options.cache_tokens:
+        remedies = {
+            "Leaving --cache-tokens out, with --max-total-tokens {context},": lambda: replan(
+                options=shrunk
+            )
+        }
+    remedies[lean_flags] = lambda: replan(options=lean)
+    if hardware.is_gpu and (mode or not survey.quantized_values):
+        remedies["--quantize int8"] = lambda: replan(surveyed(MODES["int8"]))
+        remedies["--quantize int4"] = lambda: replan(surveyed(MODES["int4"]))
+        remedies[f"--quantize int4 {lean_flags}"] = lambda: replan(surveyed(MODES["int4"]), lean)
+    require_fit(memory, hardware, remedies)
+
+    if not options.max_total_tokens and memory.limits.max_total_tokens < blueprint.context:
+        log.warning(
+            "The context is %d tokens, which is what the cache holds; the model allows %d.",
+            memory.limits.max_total_tokens,
+            blueprint.context,
+        )
+    return Plan(config, checkpoint, blueprint, mode, survey, hardware, dtype, memory)
+
+
+def _check_lengths(blueprint: Blueprint, options: EngineOptions) -> None:
+    total = options.max_total_tokens or 0
+    if total > blueprint.context:
+        raise StartupError(
+            f"--max-total-tokens is {total}, but the model's config allows {blueprint.context} "
+            "positions. Lower it, or leave it out."
+        )
+    if options.cache_tokens and options.cache_tokens < total:
+        raise StartupError(
+            f"--cache-tokens {options.cache_tokens} cannot hold one request of --max-total-tokens "
+            f"{total}. Raise the first or lower the second."
+        )
+
+
+def _check_hints(survey: Survey) -> None:
+    """Text Generation Inference needed these variables. Here the tensors decide."""
+    details = sorted(survey.formats.get("gptq", ()))
+    for variable, wording in (("GPTQ_BITS", "{}-bit,"), ("GPTQ_GROUPSIZE", "of {}")):
+        hint = os.environ.get(variable, "").strip()
+        agree = any(f" {wording.format(hint)} " in f" {detail} " for detail in details)
+        if hint and details and not agree:
+            log.warning(
+                "%s is %s, but the tensors are %s. Going by the tensors.",
+                variable,
+                hint,
+                " and ".join(details),
+            )
+
+
+def _choose_mode(wanted: str | None, survey: Survey, model: str) -> Mode | None:
+    if wanted is None:
+        return None
+    stored = sorted(set(survey.formats) - {"unquantized"})
+    if wanted in _PREPARED:
+        if wanted not in stored:
+            advice = (
+                "Leave --quantize out." if stored else "Use --quantize int4 to quantize it at load."
+            )
+            raise StartupError(
+                f"--quantize {wanted} needs a checkpoint that was prepared that way, but the "
+                f"weights of {model} are {' and '.join(stored) or 'unquantized'}. {advice}"
+            )
+        return None
+    if (mode := MODES.get(_ALIASES.get(wanted, wanted))) is None:
+        known = ", ".join([*MODES, *_ALIASES, *_PREPARED])
+        raise StartupError(f"--quantize is {wanted!r}. Give one of {known}.")
+    if stored:
+        log.warning("--quantize %s has no effect: the weights are %s already.", wanted, stored[0])
+        return None
+    if wanted in _ALIASES:
+        log.info("--quantize %s means weight-only %s here.", wanted, mode.name)
+    return mode
+
+
+def _choose_dtype(wanted: str | None, config: Config, hardware: Hardware) -> torch.dtype:
+    if wanted is not None and wanted not in _DTYPES:
+        raise StartupError(f"--dtype is {wanted!r}. Give one of {', '.join(_DTYPES)}.")
+    if hardware.capability is None:
+        return _DTYPES[wanted or "float32"]
+    if wanted == "float32":
+        raise StartupError(
+            "--dtype float32 is for the CPU; the GPU kernels take 16-bit activations. Use "
+            "--dtype float16 or bfloat16, or --device cpu."
+        )
+    name = wanted or config.text("dtype", "torch_dtype", default="float16")
+    if name == "float16":
+        return torch.float16
+    if hardware.capability >= 80:
+        return torch.bfloat16
+    if wanted:
+        raise StartupError(
+            f"--dtype bfloat16 needs sm_80 or newer, and {hardware.name} runs as "
+            f"sm_{hardware.capability}. Use --dtype float16."
+        )
+    log.warning("The model is %s, which sm_%d lacks; using float16.", name, hardware.capability)
+    return torch.float16

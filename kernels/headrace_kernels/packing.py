@@ -84,7 +84,7 @@ def _tiles(codes: torch.Tensor, kind: Kind) -> torch.Tensor:
     octets = codes.unflatten(1, (-1, 8))[..., _CODE_ORDER[kind]]
     if kind.bits == 4:
         octets = octets[..., 0::2] | octets[..., 1::2] << 4
-    words = octets.contiguous().view(torch.int32)
+    words: torch.Tensor = octets.contiguous().view(torch.int32)
     band, lower, g, tile, chunk, t, word = range(7)
     words = words.view(len(codes) // 16, 2, 8, -1, 2, 4, kind.bits // 4)
     if kind.bits == 4:

@@ -9,7 +9,7 @@ from headrace_kernels import runtime
 from headrace_kernels.packing import Packed
 from headrace_kernels.runtime import Card, blocks_for, require
 
-MOST_PACKED_ROWS = 192
+MOST_PACKED_ROWS = 128
 """With more rows than this it pays to expand the weights and call cuBLAS."""
 
 
@@ -73,12 +73,12 @@ def dense_product(
 @cache
 def _tiling(rows: int, bands: int, inputs: int, words: int, multiprocessors: int) -> Tiling:
     octaves = next((n for n in (1, 2, 4) if rows <= 8 * n), 8)
+    warps = 16 if inputs >= 2048 and octaves < 8 else 8
     if octaves == 1:
-        return Tiling(1, 1, 16 if inputs > 8192 else 8, 8 // words)
+        return Tiling(1, 1, warps, 4 // words)
     # Wide blocks read the activations less often, but there must be enough to fill the card.
     blocks = bands * blocks_for(rows, 8 * octaves)
-    width = next((n for n in (4, 2) if blocks / n >= 0.7 * multiprocessors), 1)
-    return Tiling(octaves, min(width, octaves), 8, 1 if octaves == 8 else 2)
+    return Tiling(octaves, 2 if blocks >= 1.4 * multiprocessors else 1, warps, 2 // words)
 
 
 def _gather(card: Card, x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:

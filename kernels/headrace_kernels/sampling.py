@@ -115,4 +115,4 @@ def _mix(x: np.ndarray) -> np.ndarray:
     # The multipliers are those of Chris Wellons's public-domain lowbias32.
     x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
     x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    return x ^ x >> 16
+    return np.asarray(x ^ x >> 16)

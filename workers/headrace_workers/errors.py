@@ -3,3 +3,26 @@
 
 class StartupError(Exception):
     """A worker cannot start. The message says what failed, what was found and what to do."""
+
+
+class BadRequest(Exception):
+    """A client's mistake that only a worker can see. It becomes a 400 that names `param`."""
+
+    def __init__(self, message: str, param: str | None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+class StuckStep(Exception):
+    """An engine's step has overrun its deadline."""
+
+
+def describe_failure(error: BaseException) -> str:
+    """A known cause in our words; any other in its own, with its root if it was wrapped."""
+    if isinstance(error, StartupError | StuckStep):
+        return str(error)
+    root = error
+    while root.__cause__:
+        root = root.__cause__
+    words = f"{type(error).__name__}: {error}"
+    return words if root is error else f"{words}\nCaused by {type(root).__name__}: {root}"

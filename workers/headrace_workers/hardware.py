@@ -30,7 +30,7 @@ class Hardware:
         return self.capability is not None
 
 
-def find_hardware(wanted: str | None) -> Hardware:
+def find_hardware(wanted: str | None, quietly: bool = False) -> Hardware:
     if wanted is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", wanted):
         raise StartupError(f"--device is {wanted!r}. Give cpu, cuda or cuda:N.")
     if wanted == "cpu":
@@ -38,7 +38,8 @@ def find_hardware(wanted: str | None) -> Hardware:
     if not torch.cuda.is_available():
         if wanted:
             raise StartupError(f"--device {wanted} cannot be used. {why_no_cuda()}")
-        log.warning("Running on the CPU, which is slow. %s", why_no_cuda())
+        if not quietly:
+            log.warning("Running on the CPU, which is slow. %s", why_no_cuda())
         return _cpu()
 
     index = int((wanted or "").partition(":")[2] or 0)

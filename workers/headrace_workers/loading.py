@@ -3,9 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,7 +15,7 @@ from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.reader import Loader
 from headrace_workers.engine.core import BatchingEngine
 from headrace_workers.engine.graphs import shapes_for
-from headrace_workers.engine.interface import Engine, EngineOptions, Request
+from headrace_workers.engine.interface import Engine, EngineOptions, LoadedEngine, Request
 from headrace_workers.engine.runner import ModelRunner
 from headrace_workers.errors import StartupError
 from headrace_workers.hardware import Hardware, find_hardware
@@ -28,18 +27,14 @@ from headrace_workers.planning import Plan, make_plan, open_checkpoint, read_blu
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LoadedEngine:
-    engine: Engine
-    device: str
-    dtype: str
-    weight_bytes: int
-    fingerprint: str  # equal for workers that can finish each other's jobs
-
-
-def load_engine(folder: Path, options: EngineOptions, phases: Phases | None = None) -> LoadedEngine:
+def load_engine(
+    folder: Path,
+    options: EngineOptions,
+    phases: Phases | None = None,
+    fetch_weights: Callable[[], None] = lambda: None,
+) -> LoadedEngine:
     phases = phases or Phases()
-    plan = plan_engine(folder, options, phases)
+    plan = _plan(folder, options, phases, fetch_weights)
     hardware, memory = plan.hardware, plan.memory
     with phases("test kernel"):
         run_test_kernel(hardware)
@@ -60,14 +55,18 @@ def load_engine(folder: Path, options: EngineOptions, phases: Phases | None = No
     return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan))
 
 
-def plan_engine(folder: Path, options: EngineOptions, phases: Phases) -> Plan:
+def _plan(
+    folder: Path, options: EngineOptions, phases: Phases, fetch_weights: Callable[[], None]
+) -> Plan:
     with phases("architecture"):
         config = Config.read(folder / "config.json")
         blueprint = read_blueprint(config)
+        hardware = find_hardware(options.device)
+    fetch_weights()
     with phases("tensor headers"):
         checkpoint = open_checkpoint(folder, config)
     with phases("memory plan"):
-        plan = make_plan(config, blueprint, checkpoint, find_hardware(options.device), options)
+        plan = make_plan(config, blueprint, checkpoint, hardware, options)
     log.info("Running on %s in %s, with %s.", plan.hardware.name, plan.dtype, blueprint.runs_on)
     log.info("Memory: %s.", plan.memory)
     return plan

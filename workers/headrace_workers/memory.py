@@ -40,7 +40,8 @@ class MemoryPlan:
         total = self.weight_bytes + self.cache_bytes + self.scratch_bytes
         return (
             f"weights {gigabytes(self.weight_bytes)} + cache {gigabytes(self.cache_bytes)} "
-            f"({self.cache_blocks * BLOCK_TOKENS:,} tokens) + scratch {gigabytes(self.scratch_bytes)} "
+            f"({self.cache_blocks * BLOCK_TOKENS:,} tokens) + scratch "
+            f"{gigabytes(self.scratch_bytes)} "
             f"= {gigabytes(total)}, of {gigabytes(self.free_bytes)} free"
         )
 

@@ -53,7 +53,7 @@ def read_blueprint(config: Config) -> Blueprint:
 
 
 def open_checkpoint(folder: Path, config: Config, store: TensorStore | None = None) -> Checkpoint:
-    store = store or TensorStore.open(folder)
+    store = TensorStore.open(folder) if store is None else store
     return Checkpoint(str(folder), store, read_settings(folder, config, store))
 
 
@@ -63,9 +63,10 @@ def make_plan(
     checkpoint: Checkpoint,
     hardware: Hardware,
     options: EngineOptions,
+    surveyor: type[Survey] = Survey,
 ) -> Plan:
     def surveyed(mode: Mode | None) -> Survey:
-        survey = Survey(checkpoint, mode)
+        survey = surveyor(checkpoint, mode)
         blueprint.build(survey, 1)
         survey.refuse_faults()
         return survey

@@ -43,13 +43,14 @@ def choose_weights(names: Collection[str], where: str) -> list[str]:
         )
     raise StartupError(
         f"{where} has no weights: no .safetensors or .bin file is among "
-        f"{', '.join(sorted(names)[:12]) or 'its files'}. Give the folder or hub id of a whole model."
+        f"{', '.join(sorted(names)[:12]) or 'its files'}. Give the folder or hub id of a whole "
+        "model."
     )
 
 
 def shards_of(index: Path) -> list[str]:
     config = Config.read(index)
-    shards = sorted(set(config.get(dict[str, str], "weight_map", default={}).values()))
+    shards: list[str] = sorted(set(config.get(dict[str, str], "weight_map", default={}).values()))
     if not shards or any(Path(shard).name != shard for shard in shards):
         raise config.error('"weight_map" does not list files of this folder')
     return shards

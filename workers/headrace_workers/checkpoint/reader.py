@@ -47,19 +47,17 @@ class _Reader:
         check(name, stored, FLOATS, shape)
         return stored
 
-    def _examine(self, name: str, outputs: int, projection: Projection) -> Reading:
-        store, settings, inputs = (
-            self._checkpoint.store,
-            self._checkpoint.settings,
-            projection.inputs,
-        )
+    def _as_stored(self, name: str, outputs: int, projection: Projection) -> Reading:
         if projection.transposed and self.has(f"{name}.weight"):
-            stored = self._stored(f"{name}.weight", (inputs, outputs))
-            reading = Reading("unquantized", "", None, 0, lambda: stored.read().T)
-        else:
-            reading = formats.examine(
-                StoredLayer(store, settings, name, outputs, inputs, self._device)
-            )
+            stored = self._stored(f"{name}.weight", (projection.inputs, outputs))
+            return Reading("unquantized", "", None, 0, lambda: stored.read().T)
+        store, settings = self._checkpoint.store, self._checkpoint.settings
+        return formats.examine(
+            StoredLayer(store, settings, name, outputs, projection.inputs, self._device)
+        )
+
+    def _examine(self, name: str, outputs: int, projection: Projection) -> Reading:
+        reading, inputs = self._as_stored(name, outputs, projection), projection.inputs
         mode = self._mode
         if mode is None or reading.kind is not None or projection.exact:
             return reading
@@ -147,6 +145,16 @@ class Survey(_Reader):
             for name, detail, _ in layouts:
                 found[name].add(detail)
         return dict(found)
+
+
+class Estimate(Survey):
+    """For when no headers can be had: takes every tensor to be present, and unquantized."""
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
+        return Stored(torch.float16, shape, lambda: torch.empty(shape))
+
+    def _as_stored(self, name: str, outputs: int, projection: Projection) -> Reading:
+        return Reading("unquantized", "", None, 0, lambda: torch.empty(0))
 
 
 class Loader(_Reader):

@@ -71,7 +71,7 @@ class TensorStore:
         for name, stored in sorted(self.tensors.items()):
             digest.update(f"{name}{stored.shape}".encode())
             if stored.dtype is not None:
-                digest.update(stored.read().reshape(-1)[:256].view(torch.uint8).numpy())
+                digest.update(stored.read().reshape(-1)[:256].view(torch.uint8).numpy().tobytes())
         return digest.digest()
 
 

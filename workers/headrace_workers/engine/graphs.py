@@ -1,4 +1,4 @@
-"""Forward passes captured as CUDA graphs, since one launch from Python costs more than its kernel."""
+"""Forward passes as CUDA graphs, since a launch from Python costs more than a small kernel."""
 
 from collections.abc import Callable
 

@@ -109,3 +109,12 @@ class Engine(Protocol):
 
     def step(self) -> list[Output]:
         """Launch the next step, then wait for the one before it and return what that made."""
+
+
+@dataclass(frozen=True)
+class LoadedEngine:
+    engine: Engine
+    device: str
+    dtype: str
+    weight_bytes: int
+    fingerprint: str  # equal for workers that can finish each other's jobs

@@ -1,4 +1,4 @@
-"""A step's plan as int32 tensors: one buffer, filled by one copy, at addresses that never change."""
+"""A step's plan as int32 tensors: one buffer, filled by one copy, at fixed addresses."""
 
 from array import array
 from dataclasses import dataclass

@@ -40,7 +40,7 @@ class _LinearModule(nn.Module):
         self._apply_linear = linear.in_float32 if in_float32 else linear
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._apply_linear(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1])
+        return self._apply_linear(x.flatten(0, -2).contiguous()).view(*x.shape[:-1], -1)
 
 
 class BorrowedModel:
@@ -80,7 +80,8 @@ def blueprint(stored: Config) -> Blueprint:
     if name not in transformers.CONFIG_MAPPING:
         raise _refusal(
             name,
-            f"transformers {transformers.__version__} does not know it, and Headrace runs no code from a checkpoint",
+            f"transformers {transformers.__version__} does not know it, and Headrace runs no code "
+            "from a checkpoint",
         )
     values = {k: v for k, v in stored.values.items() if k != "quantization_config"}
     try:
@@ -122,7 +123,8 @@ def blueprint(stored: Config) -> Blueprint:
 def _obstacle(config: Any) -> str | None:
     if config.get_text_config() is not config:
         return "it is multimodal"
-    if not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not model_class.is_backend_compatible():
         return "its code in transformers does not declare support for other attention backends"
     if odd := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
         return f"it has {', '.join(sorted(odd))} layers"
@@ -146,7 +148,7 @@ def _refusal(name: str, reason: str) -> StartupError:
 def _skeleton(config: Any) -> Any:
     """The model without its parameters, but with its buffers, which no checkpoint holds."""
 
-    def empty(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+    def empty(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     transformers.AttentionInterface.register(_ATTENTION, _paged_attention)

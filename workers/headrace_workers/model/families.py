@@ -46,7 +46,7 @@ class Architecture:
     activation: Activation
     epsilon: float
     tied: bool
-    names: Names = Names()  # noqa: RUF009
+    names: Names = Names()
     layer_norm: bool = False  # centred and with a bias, where otherwise it is RMSNorm
     parallel: bool = False  # the attention and the MLP read the same residual
     qkv_by_kv_head: bool = False  # a fused QKV holds each KV head's queries, key and value in turn
@@ -87,7 +87,7 @@ def _common(
     return Architecture(
         vocab=config.size("vocab_size"),
         width=width,
-        mlp_width=mlp_width or config.size("intermediate_size"),
+        mlp_width=config.size("intermediate_size") if mlp_width is None else mlp_width,
         heads=heads,
         windows=(None,) * config.size("num_hidden_layers", "n_layer"),
         context=max(context, rope.reach),

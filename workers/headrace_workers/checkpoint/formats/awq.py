@@ -27,7 +27,7 @@ def examine(layer: StoredLayer) -> Reading:
     size = layer.group_size(count, layer.settings.get(int, "group_size", default=None))
 
     def by_output(part: str) -> torch.Tensor:
-        nibbles = unpack(layer.load(part), 4, layer.outputs).unflatten(1, (-1, 8))
+        nibbles: torch.Tensor = unpack(layer.load(part), 4, layer.outputs).unflatten(1, (-1, 8))
         return nibbles[..., _NIBBLE_OF_OUTPUT].flatten(1).T
 
     def read() -> Quantized:

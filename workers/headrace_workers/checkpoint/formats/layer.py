@@ -117,7 +117,9 @@ def integer_kind(bits: int) -> Kind:
 def unpack(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     """The first `count` codes of each row of a matrix that is a bit stream, lowest bit first."""
     stream = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-    octets = torch.nn.functional.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))
+    octets: torch.Tensor = torch.nn.functional.pad(stream, (0, -stream.shape[1] % bits)).unflatten(
+        1, (-1, bits)
+    )
     codes = octets.new_empty(*octets.shape[:2], 8)
     for i in range(8):
         byte, offset = divmod(i * bits, 8)

@@ -1,0 +1,58 @@
+"""Reading many streams from the cheap worker at once, and checking each against its checksum."""
+
+import asyncio
+import json
+import random
+import time
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from benchmarks.cheap_worker import expected_text
+from benchmarks.cluster import Gateway
+
+
+@dataclass
+class Stream:
+    tokens: int
+    prompt: list[int] = field(default_factory=lambda: random.choices(range(3, 500), k=24))
+    text: str = ""
+    chunks: int = 0
+    ended_well: bool = False
+    longest_stall_s: float = 0.0  # the wait for the first token counts too
+
+    @property
+    def intact(self) -> bool:
+        return self.ended_well and self.text == expected_text(self.prompt, self.tokens)
+
+    async def read(self, http: aiohttp.ClientSession) -> None:
+        body = {"model": "cheap", "prompt": self.prompt, "max_tokens": self.tokens, "stream": True}
+        last_s = time.monotonic()
+        async with http.post("/v1/completions", json=body) as reply:
+            async for line in reply.content:
+                if line.startswith(b"data: {") and (choices := json.loads(line[6:]).get("choices")):
+                    now_s = time.monotonic()
+                    self.longest_stall_s, last_s = max(self.longest_stall_s, now_s - last_s), now_s
+                    self.text += choices[0]["text"]
+                    self.chunks += 1
+                self.ended_well |= line == b"data: [DONE]\n"
+
+
+def session(gateway: Gateway) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        gateway.url,
+        headers=gateway.headers,
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=300),
+    )
+
+
+async def read_all(gateway: Gateway, streams: list[Stream], at_once: int | None = None) -> None:
+    waiting = iter(streams)
+    async with session(gateway) as http:
+
+        async def client() -> None:
+            for stream in waiting:
+                await stream.read(http)
+
+        await asyncio.gather(*(client() for _ in range(at_once or len(streams))))

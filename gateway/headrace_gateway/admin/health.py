@@ -1,0 +1,19 @@
+"""The pool, as /admin/health and `headrace status` give it."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from headrace_queue.pool import Pool
+
+
+def describe_models(pool: Pool) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "queued": model.queued,
+            "queued_batch_lines": model.queued_idle,
+            "workers": [asdict(card) | {"cache_used": card.cache_used} for card in model.cards],
+        }
+        for name, model in sorted(pool.models.items())
+    ]

@@ -1,0 +1,66 @@
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from headrace_gateway.admin import page
+from headrace_gateway.admin.health import describe_models
+from headrace_gateway.errors import ApiError, json_response, redis_unreachable
+from headrace_gateway.state import Gateway
+
+router = APIRouter()
+
+
+@router.get("/health")
+async def health() -> Response:
+    """The process lives."""
+    return json_response({"status": "ok"})
+
+
+@router.get("/ready")
+async def ready(request: Request) -> Response:
+    """Redis answers, some worker is ready, and this gateway is not shutting down."""
+    gateway = Gateway.of(request)
+    if gateway.draining:
+        raise ApiError(503, "This gateway is shutting down.", code="draining")
+    if not gateway.dispatcher.connected:
+        raise redis_unreachable()
+    if not any(model.ready for model in gateway.dispatcher.pool.models.values()):
+        raise ApiError(503, "No worker is ready. See /admin/health.", code="no_worker")
+    return json_response({"status": "ready"})
+
+
+@router.get("/admin/health")
+async def pool_health(request: Request) -> Response:
+    """Redis, and each model's queue and workers."""
+    gateway = Gateway.of(request)
+    dispatcher = gateway.dispatcher
+    return json_response(
+        {
+            "gateway": {
+                "id": dispatcher.id,
+                "draining": gateway.draining,
+                "open_requests": gateway.open_requests,
+            },
+            "redis": {"connected": dispatcher.connected, "error": dispatcher.outage.error},
+            "models": describe_models(dispatcher.pool),
+        }
+    )
+
+
+@router.delete("/admin/workers/{worker}")
+async def drain_worker(worker: str, request: Request) -> Response:
+    """Make a worker hand its jobs back and exit."""
+    if not await Gateway.of(request).dispatcher.drain(worker):
+        raise ApiError(404, f"No worker {worker[:64]!r} is listening. See /admin/health.", "worker")
+    return json_response({"id": worker, "draining": True})
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics(request: Request) -> Response:
+    """In Prometheus's text format."""
+    return Response(Gateway.of(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/admin", response_class=Response, responses={200: {"content": {"text/html": {}}}})
+async def admin_page() -> Response:
+    """One page, which asks for the admin key and then shows /admin/health."""
+    return page.response()

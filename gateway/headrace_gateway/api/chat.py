@@ -1,0 +1,123 @@
+from collections.abc import Iterable
+from typing import Any
+
+from fastapi import APIRouter
+
+from headrace_gateway.api.choices import Choices, token_text
+from headrace_gateway.body import JsonRoute
+from headrace_gateway.generation import Order
+from headrace_gateway.reply import Reply, encode
+from headrace_gateway.schema.chat import ChatRequest, NamedTool
+from headrace_gateway.schema.replies import MAY_STREAM, ChatCompletion
+from headrace_queue.jobs import Chat
+from headrace_queue.messages import CallDelta, Logprob, Tokens
+
+router = APIRouter(route_class=JsonRoute)
+
+
+@router.post("/chat/completions", response_model=ChatCompletion, responses=MAY_STREAM)
+async def create_chat_completion(request: ChatRequest) -> Reply:
+    order = chat_order(request)
+    choices = ChatChoices(request, order)
+    return Reply(order, choices, choices if request.stream else None)
+
+
+def chat_order(request: ChatRequest, field_names: dict[str, str] | None = None) -> Order:
+    messages = [message.for_template() for message in request.messages]
+    named = (
+        request.tool_choice.function.name if isinstance(request.tool_choice, NamedTool) else None
+    )
+    schema = request.response_format.constraint
+    prompt = Chat(
+        messages_json=encode(messages),
+        template_values_json=encode(request.chat_template_kwargs),
+        tools_json=encode([tool.model_dump(exclude_defaults=True) for tool in request.tools]),
+        tool_choice="required"
+        if isinstance(request.tool_choice, NamedTool)
+        else request.tool_choice,
+        forced_tool=named,
+        parallel_calls=request.parallel_tool_calls and not named,
+        schema_json=None if schema is None else encode(schema),
+        reasoning_effort=request.reasoning_effort,
+    )
+    limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+    # Every turn of a conversation begins with the same messages, so they find the same worker.
+    first_user = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
+    return Order(
+        request.model,
+        [prompt],
+        request.settings(
+            getattr(request, limit), request.top_logprobs if request.logprobs else None
+        ),
+        field_names or {"prompt": "messages", "max_tokens": limit},
+        n=request.n,
+        head_start_s=request.head_start_s,
+        affinities=[encode(request.prompt_cache_key or messages[: first_user + 1])],
+    )
+
+
+class ChatChoices(Choices):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest, order: Order) -> None:
+        super().__init__(request, order)
+        self._count = request.n
+
+    def opening(self) -> bytes:
+        first = {
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return b"".join(self.event({"index": index, **first}) for index in range(self._count))
+
+    def content(self, index: int, entry: Tokens, streamed: bool) -> dict[str, Any]:
+        message: dict[str, Any]
+        if streamed:
+            message = {"content": entry.text} if entry.text else {}
+        else:
+            text = None if entry.calls and not entry.text else entry.text
+            message = {"role": "assistant", "content": text, "refusal": None}
+        if entry.reasoning:
+            message["reasoning_content"] = entry.reasoning
+        if entry.calls:
+            message["tool_calls"] = (
+                list(map(_call_delta, entry.calls)) if streamed else _whole_calls(entry.calls)
+            )
+        logprobs = (
+            None
+            if entry.logprobs is None
+            else {"content": logprob_list(entry.logprobs), "refusal": None}
+        )
+        return {"delta" if streamed else "message": message, "logprobs": logprobs}
+
+
+def logprob_list(logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
+    def one(token: bytes, logprob: float | None) -> dict[str, Any]:
+        return {"token": token_text(token), "logprob": logprob, "bytes": list(token)}
+
+    return [
+        one(x.token, x.logprob) | {"top_logprobs": [one(*pair) for pair in x.top]} for x in logprobs
+    ]
+
+
+def _call_delta(call: CallDelta) -> dict[str, Any]:
+    if call.id is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
+def _whole_calls(deltas: list[CallDelta]) -> list[dict[str, Any]]:
+    def arguments(index: int) -> str:
+        return "".join(delta.arguments for delta in deltas if delta.index == index)
+
+    return [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": arguments(call.index)},
+        }
+        for call in deltas
+        if call.id
+    ]

@@ -1,0 +1,28 @@
+from fastapi import APIRouter, Request
+
+from headrace_gateway.schema.replies import Model, ModelList
+from headrace_gateway.state import Gateway
+from headrace_queue.pool import ServedModel
+
+router = APIRouter()
+
+
+@router.get("/models")
+async def list_models(request: Request) -> ModelList:
+    models = Gateway.of(request).dispatcher.pool.models
+    return ModelList(object="list", data=[_described(models[name]) for name in sorted(models)])
+
+
+@router.get("/models/{model:path}")
+async def retrieve_model(model: str, request: Request) -> Model:
+    return _described(await Gateway.of(request).find_model(model))
+
+
+def _described(model: ServedModel) -> Model:
+    return Model(
+        id=model.name,
+        object="model",
+        created=int(model.first_seen_s),
+        owned_by="headrace",
+        max_model_len=min((card.max_total_tokens for card in model.ready), default=None),
+    )

@@ -1,0 +1,57 @@
+"""The ASGI application. Run as a module, this prints the API's description."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+
+from headrace_gateway.admin import routes as admin
+from headrace_gateway.api import chat, completions, models
+from headrace_gateway.errors import handle_errors
+from headrace_gateway.middleware import Door
+from headrace_gateway.schema.replies import ERRORS
+from headrace_gateway.state import Gateway
+
+
+def create_app(gateway: Gateway) -> FastAPI:
+    app = _routed()
+    app.state.gateway = gateway
+    app.add_middleware(Door, gateway=gateway)
+    if origins := gateway.settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app
+
+
+def describe() -> dict[str, Any]:
+    return _routed().openapi()
+
+
+def _routed() -> FastAPI:
+    app = FastAPI(
+        title="Headrace",
+        version="1",
+        summary="Quantized language models behind OpenAI's API.",
+        docs_url=None,  # that page loads scripts from elsewhere
+        redoc_url=None,
+        responses=ERRORS,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    handle_errors(app)
+    for module in (chat, completions, models):
+        app.include_router(module.router, prefix="/v1")
+    app.include_router(admin.router)
+    description = app.openapi()
+    description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    description["security"] = [{"key": []}, {}]
+    return app
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe(), indent=1))

@@ -1,0 +1,123 @@
+"""Every failure, in OpenAI's shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import redis
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from headrace_queue.messages import Refused
+
+
+class ApiError(HTTPException):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        retry = {"retry-after": "1"} if status in (429, 503) else {}
+        super().__init__(status, message, {**retry, **(headers or {})})
+        self.param, self.code = param, code
+
+    @classmethod
+    def of(cls, refused: Refused) -> "ApiError":
+        return cls(refused.status, refused.message, refused.param, refused.code)
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status_code == 429 else kind
+        return {
+            "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status_code, self.headers)
+
+
+def json_response(
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def unsupported(param: str, advice: str = "Leave it out.") -> ApiError:
+    return ApiError(400, f"{param} is not supported. {advice}", param, "unsupported_parameter")
+
+
+def redis_unreachable() -> ApiError:
+    return ApiError(
+        503, "The gateway cannot reach Redis. See /admin/health.", code="queue_unreachable"
+    )
+
+
+def invalid(problems: Sequence[Any]) -> ApiError:
+    """The first of pydantic's findings; of a union's, the one that got furthest."""
+    field = _path(problems[0])[:1]
+    problem = max(
+        (p for p in problems if _path(p)[:1] == field),
+        key=lambda p: (len(_path(p)), not p["type"].endswith("_type")),
+    )
+    param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in _path(problem)).lstrip(".")
+    if not param:
+        return ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    if problem["type"] == "missing":
+        return ApiError(400, f"{param} is required.", param, "missing_required_parameter")
+    found = repr(problem["input"])
+    found = found if len(found) <= 60 else found[:57] + "..."
+    message = f"Invalid {param}: {problem['msg'].removeprefix('Value error, ')}; found {found}."
+    return ApiError(400, message, param, "invalid_value")
+
+
+def _path(problem: Any) -> list[str | int]:
+    """pydantic's location, less its names for the members of unions."""
+    parts = list(problem["loc"])
+    parts = parts[1:] if parts[:1] in (["body"], ["query"], ["path"]) else parts
+    labels = ("str", "int", "constrained-str", "constrained-int")
+    return [
+        part
+        for index, part in enumerate(parts)
+        if isinstance(part, int)
+        or index == 0
+        or not (part in labels or "[" in part or part[:1].isupper())
+    ]
+
+
+def translate(request: Request, error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestValidationError):
+        return invalid(error.errors())
+    if isinstance(error, HTTPException):
+        message = (
+            f"{error.detail}: {request.method} {request.url.path[:200]}. The API is described at "
+            "/openapi.json."
+        )
+        return ApiError(error.status_code, message, headers=error.headers)
+    if isinstance(error, redis.exceptions.OutOfMemoryError):
+        return ApiError(
+            507,
+            "Redis is out of memory. Delete stored files, or raise its maxmemory.",
+            code="storage_full",
+        )
+    if isinstance(error, redis.RedisError):
+        return redis_unreachable()
+    return ApiError(
+        500, f"The gateway failed with {type(error).__name__}. Its log has the details."
+    )
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> Response:
+        failure = translate(request, error)
+        request.state.error_code = failure.code
+        return failure.response()
+
+    for kind in (HTTPException, RequestValidationError, redis.RedisError, Exception):
+        app.add_exception_handler(kind, respond)

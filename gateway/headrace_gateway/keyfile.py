@@ -1,0 +1,62 @@
+"""The file of named API keys. No error quotes a key."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from headrace_gateway.settings import GatewayCannotStart
+from headrace_queue.quotas import Quota
+
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+    key: str
+    requests_per_minute: _Count | None = None
+    tokens_per_minute: _Count | None = None
+    concurrent_requests: _Count | None = None
+
+
+def read_keys(path: Path) -> dict[str, tuple[str, Quota]]:
+    """Each name's key and quota."""
+
+    def fault(finding: str) -> GatewayCannotStart:
+        return GatewayCannotStart(
+            f"The keys file {path} {finding}. It is TOML, with a table for each key:\n"
+            '  [team-a]\n  key = "sk-..."\n  requests_per_minute = 600'
+        )
+
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
+        tables = tomllib.loads("\n".join(re.split(r"\r\n|\r|\n", text)))
+    except OSError as error:
+        raise fault(f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise fault(f"is not valid {error.encoding.upper()} at byte {error.start}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise fault(f"is not valid {re.sub(r'^.*[(]at ', '(at ', str(error))}") from None
+
+    found: dict[str, tuple[str, Quota]] = {}
+    for number, (name, table) in enumerate(tables.items(), 1):
+        if not isinstance(table, dict):
+            raise fault(f"has a value outside any table (entry {number})")
+        try:
+            entry = msgspec.convert(table, _Entry)
+        except msgspec.ValidationError as error:
+            raise fault(f"has a fault in [{name}]: {error}") from None
+        if not re.fullmatch(r"[!-~]+", entry.key):
+            raise fault(
+                f"has a key in [{name}] that is empty, or holds a space or a non-ASCII character"
+            )
+        if twin := next((other for other, (key, _) in found.items() if key == entry.key), None):
+            raise fault(f"gives [{twin}] and [{name}] the same key")
+        quota = Quota(entry.requests_per_minute, entry.tokens_per_minute, entry.concurrent_requests)
+        found[name] = entry.key, quota
+    if not found:
+        raise fault("holds no keys")
+    return found

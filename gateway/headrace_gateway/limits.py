@@ -1,0 +1,14 @@
+"""The most that one request may ask. Each is above real use; docs/api.md states them."""
+
+BODY_BYTES = 16 << 20
+NESTING = 64
+CHOICES = 128
+PROMPTS = 2048  # times n
+MESSAGES = 10_000
+STOP_STRINGS = 32
+STOP_CHARACTERS = 1024
+LOGIT_BIASES = 4096
+ALTERNATIVES = 20
+TOOLS = 128
+
+UNREAD_ENTRIES = 4096  # that may pile up behind a client which has stopped reading

@@ -1,0 +1,70 @@
+"""What surrounds every request: an id, a key, a count and a line in the log.
+
+It is plain ASGI, since Starlette's own kind halves streaming throughput and hides disconnects.
+"""
+
+import logging
+import secrets
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headrace_gateway.errors import ApiError
+from headrace_gateway.state import Gateway
+
+log = logging.getLogger("headrace_gateway.requests")
+
+CLIENT_LEFT = 499
+
+
+class Door:
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+        self._app, self._gateway = app, gateway
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        gateway, started_s, status = self._gateway, time.monotonic(), CLIENT_LEFT
+        state, is_api = scope.setdefault("state", {}), scope["path"].startswith("/v1/")
+        request_id = state["request_id"] = f"req_{secrets.token_hex(12)}"
+        headers = state["headers"] = [(b"x-request-id", request_id.encode())]
+
+        async def labelled(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, message["headers"] = message["status"], [*message["headers"], *headers]
+            await send(message)
+
+        gateway.open_requests += is_api
+        try:
+            authorization = next((v for k, v in scope["headers"] if k == b"authorization"), b"")
+            state["caller"] = gateway.access.identify(scope["path"], authorization)
+            if is_api and gateway.draining:
+                message = "This gateway is shutting down. Try again, to reach another."
+                raise ApiError(503, message, code="draining", headers={"connection": "close"})
+            await self._app(scope, receive, labelled)
+        except ApiError as error:
+            state["error_code"] = error.code
+            await error.response()(scope, receive, labelled)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            gateway.open_requests -= is_api
+            if is_api:
+                self._record(scope, status, time.monotonic() - started_s)
+        return None
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        state = scope["state"]
+        kind = state.get("error_code") or (f"http_{status}" if status >= 400 else None)
+        self._gateway.metrics.count_request(status, kind)
+        fields = {
+            "request_id": state["request_id"],
+            "key": state["caller"].name if "caller" in state else None,
+            "ms": round(1000 * seconds),
+            "error": kind,
+            **state.get("usage", {}),
+        }
+        path = scope["raw_path"][:200].decode("ascii", "replace")  # still escaped, so one line
+        log.info("%s %s %d", scope["method"], path, status, extra={"fields": fields})

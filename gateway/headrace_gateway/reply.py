@@ -1,0 +1,159 @@
+"""Answering a request from its generation, as one body or as a stream of events."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Protocol
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from headrace_gateway.access import Caller
+from headrace_gateway.errors import ApiError, json_response
+from headrace_gateway.generation import Generation, Order, Usage
+from headrace_gateway.state import Gateway
+from headrace_queue.messages import Tokens
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+encode = msgspec.json.Encoder().encode
+
+
+class Presenter(Protocol):
+    async def whole(self, choices: list[Tokens], usage: Usage) -> object: ...
+
+
+class Streamer(Protocol):
+    """Each method returns whole server-sent events, or nothing."""
+
+    def opening(self) -> bytes: ...
+
+    def chunk(self, index: int, entry: Tokens) -> bytes: ...
+
+    async def closing(self, usage: Usage) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes: ...
+
+
+class Reply(Response):
+    """It sends no status line until a worker has accepted every job, so a refusal is a real 4xx."""
+
+    def __init__(
+        self, order: Order, presenter: Presenter, streamer: Streamer | None = None
+    ) -> None:
+        super().__init__()
+        self._order, self._presenter, self._streamer = order, presenter, streamer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway: Gateway = scope["app"].state.gateway
+        caller: Caller = scope["state"]["caller"]
+        try:
+            async with asyncio.timeout(None) as patience:
+
+                def abandon(reason: str) -> None:
+                    scope["state"].setdefault("error_code", reason)
+                    if not patience.expired():
+                        patience.reschedule(0)
+
+                with _watching(receive, partial(abandon, "client_left")):
+                    await gateway.find_model(self._order.model)
+                    await gateway.await_redis()
+                    await _admit(gateway, caller, scope)
+                    response = await self._generate(
+                        gateway, scope, send, partial(abandon, "slow_client")
+                    )
+        except TimeoutError:
+            if not patience.expired():
+                raise
+            return
+        finally:
+            if caller.quota:
+                gateway.quotas.release(caller.name, scope["state"]["request_id"])
+        if isinstance(response, bytes):
+            await send({"type": "http.response.body", "body": response})
+        else:
+            await response(scope, receive, send)
+
+    async def _generate(
+        self, gateway: Gateway, scope: Scope, send: Send, on_overflow: Callable[[], None]
+    ) -> Response | bytes:
+        """The whole response, or the last bytes of a stream."""
+        caller: Caller = scope["state"]["caller"]
+        metered = caller.quota and caller.quota.tokens_per_minute
+        generation = Generation(
+            self._order if gateway.settings.affinity else replace(self._order, affinities=()),
+            gateway.dispatcher,
+            gateway.metrics,
+            spend=partial(gateway.quotas.spend, caller.name) if metered else None,
+            on_overflow=on_overflow,
+        )
+        try:
+            with generation:
+                await generation.accepted()
+                if self._streamer:
+                    return await _stream(generation, self._streamer, scope, send)
+                choices = await generation.choices()
+            return json_response(await self._presenter.whole(choices, generation.usage))
+        finally:
+            scope["state"]["usage"] = {"model": self._order.model} | asdict(generation.usage)
+
+
+async def _stream(generation: Generation, streamer: Streamer, scope: Scope, send: Send) -> bytes:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    await send({"type": "http.response.body", "body": streamer.opening(), "more_body": True})
+    try:
+        async for batch in generation.batches():
+            if events := b"".join([streamer.chunk(index, entry) for index, entry in batch]):
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+        return await streamer.closing(generation.usage)
+    except ApiError as error:
+        scope["state"]["error_code"] = error.code
+        return streamer.failure(error)
+
+
+@contextmanager
+def _watching(receive: Receive, on_disconnect: Callable[[], None]) -> Iterator[None]:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        on_disconnect()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+
+
+async def _admit(gateway: Gateway, caller: Caller, scope: Scope) -> None:
+    if caller.quota is None:
+        return
+    admission = await gateway.quotas.admit(caller.name, caller.quota, scope["state"]["request_id"])
+    for unit, window in admission.windows.items():
+        values = {
+            "limit": window.limit,
+            "remaining": window.remaining,
+            "reset": f"{window.reset_s:g}s",
+        }
+        scope["state"]["headers"] += [
+            (f"x-ratelimit-{k}-{unit}".encode(), str(v).encode()) for k, v in values.items()
+        ]
+    if admission.exceeded is None:
+        return
+    if admission.exceeded == "concurrency":
+        wait_s, limit = 1, f"{caller.quota.concurrent_requests} requests at once"
+    else:
+        window = admission.windows[admission.exceeded]
+        wait_s, limit = (
+            max(1, math.ceil(window.reset_s)),
+            f"{window.limit} {admission.exceeded} a minute",
+        )
+    message = f"This key has reached its limit of {limit}. Try again in {wait_s} s."
+    raise ApiError(429, message, code="rate_limit_exceeded", headers={"retry-after": str(wait_s)})

@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class GatewayCannotStart(Exception):
+    """The message says what failed, what was found and what to do."""
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    redis_url: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    keys_file: Path | None = None
+    admin_key: str | None = None
+    models: tuple[str, ...] = ()  # served even before a worker has been seen
+    cors_origins: tuple[str, ...] = ()
+    queue_timeout_s: float = 120
+    max_queued: int = 4096
+    drain_timeout_s: float = 600
+    affinity: bool = True

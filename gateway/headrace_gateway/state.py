@@ -1,0 +1,63 @@
+"""All that a gateway process holds. None of it outlives the requests in progress."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import Request
+
+from headrace_gateway.access import Access
+from headrace_gateway.admin.metrics import Metrics
+from headrace_gateway.errors import ApiError, redis_unreachable
+from headrace_gateway.settings import GatewaySettings
+from headrace_queue.dispatcher import Dispatcher
+from headrace_queue.pool import ServedModel
+from headrace_queue.quotas import Quotas
+
+_REDIS_PATIENCE_S = 5.0  # a new request waits out a restart or a failover, but no more
+
+
+class Gateway:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.settings = settings
+        self.access = Access(settings)
+        self.dispatcher = Dispatcher(
+            settings.redis_url, settings.queue_timeout_s, settings.max_queued, settings.models
+        )
+        self.quotas = Quotas(self.dispatcher.redis, self.dispatcher.pool.now_s)
+        self.metrics = Metrics(self.dispatcher)
+        self.draining = False
+        self.open_requests = 0
+
+    @staticmethod
+    def of(request: Request) -> "Gateway":
+        gateway: Gateway = request.app.state.gateway
+        return gateway
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with self.dispatcher.running(), asyncio.TaskGroup() as group:
+            renewing = group.create_task(self.quotas.run())
+            yield
+            renewing.cancel()
+
+    async def await_redis(self) -> None:
+        if self.dispatcher.connected:
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(_REDIS_PATIENCE_S, self.settings.queue_timeout_s)):
+                while not self.dispatcher.connected:
+                    await self.dispatcher.next_tick()
+                return
+        raise redis_unreachable()
+
+    async def find_model(self, name: str) -> ServedModel:
+        pool = self.dispatcher.pool
+        if name not in pool.models:
+            await self.await_redis()
+            await self.dispatcher.next_tick()  # its worker may have only just come
+        if model := pool.models.get(name):
+            return model
+        served = ", ".join(sorted(pool.models)) or "none, as no worker has joined yet"
+        message = f"The model {name[:200]!r} is not served here. The models are: {served}."
+        raise ApiError(404, message, "model", "model_not_found")

@@ -1,0 +1,141 @@
+"""The `headrace` command."""
+
+import asyncio
+import os
+from typing import Annotated
+
+import typer
+
+from headrace import roles
+from headrace.options import GatewayFlags, LogFlags, ModelFlags, WorkerFlags, with_flag_groups
+from headrace.process import CommandFailed, command, on_stop
+
+app = typer.Typer(
+    help="Serves quantized language models behind OpenAI's API.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_OWN_VARIABLES = {"auto_envvar_prefix": "HEADRACE"}  # else they would hold the command's name too
+
+Model = Annotated[str | None, typer.Argument(help="A hub id or a folder.", envvar="HEADRACE_MODEL")]
+ModelId = Annotated[str | None, typer.Option(help="Another way to give MODEL.")]
+RedisUrl = Annotated[str, typer.Option(help="redis://, rediss:// or redis+sentinel://.")]
+
+
+def _one_model(model: str | None, model_id: str | None) -> str:
+    if model and model_id and model != model_id:
+        raise CommandFailed(f"Both {model} and --model-id {model_id} were given. Give one.")
+    if chosen := model or model_id:
+        return chosen
+    raise CommandFailed(
+        "No model was given. Name a folder, or a hub id such as "
+        "HuggingFaceTB/SmolLM2-135M-Instruct."
+    )
+
+
+@app.command(context_settings=_OWN_VARIABLES)
+@with_flag_groups
+def serve(
+    *,
+    model: Model = None,
+    model_id: ModelId = None,
+    redis_url: Annotated[
+        str | None, typer.Option(help="Default: a private one is started.")
+    ] = None,
+    http: GatewayFlags,
+    worker: WorkerFlags,
+    logs: LogFlags,
+) -> None:
+    """Run a gateway, a worker for each GPU (or one on the CPU), and Redis."""
+    with command("serve", logs.log_json, logs.debug):
+        from headrace.serve import serve
+
+        serve(_one_model(model, model_id), redis_url, http, worker, logs)
+
+
+@app.command(context_settings=_OWN_VARIABLES)
+@with_flag_groups
+def gateway(
+    *,
+    redis_url: RedisUrl,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help="A model to queue for before any worker has it. Repeatable."),
+    ] = None,
+    http: GatewayFlags,
+    logs: LogFlags,
+) -> None:
+    """Serve OpenAI's API from a pool of workers."""
+    with command("gateway", logs.log_json, logs.debug):
+        roles.run_gateway(roles.gateway_settings(http, redis_url, model or []))
+
+
+@app.command(context_settings=_OWN_VARIABLES)
+@with_flag_groups
+def worker(
+    *,
+    model: Model = None,
+    model_id: ModelId = None,
+    redis_url: RedisUrl,
+    flags: WorkerFlags,
+    logs: LogFlags,
+) -> None:
+    """Join a pool, and run one model on one device."""
+    with command("worker", logs.log_json, logs.debug):
+        roles.run_worker(_one_model(model, model_id), redis_url, flags)
+
+
+@app.command(context_settings=_OWN_VARIABLES)
+@with_flag_groups
+def doctor(
+    *,
+    model: Model = None,
+    model_id: ModelId = None,
+    redis_url: Annotated[str | None, typer.Option(help="A Redis to check.")] = None,
+    flags: ModelFlags,
+    logs: LogFlags,
+) -> None:
+    """Say what this machine can run, and how a model would fit, without fetching its weights."""
+    with command("doctor", logs.log_json, logs.debug):
+        from headrace.doctor import doctor
+
+        doctor(_one_model(model, model_id) if model or model_id else None, redis_url, flags)
+
+
+@app.command(context_settings=_OWN_VARIABLES)
+def status(
+    url: Annotated[str, typer.Option(help="A gateway to ask.")] = "http://127.0.0.1:8000",
+    admin_key: Annotated[
+        str | None,
+        typer.Option(
+            "--admin-key",
+            "--api-key",
+            envvar=["HEADRACE_ADMIN_KEY", "HEADRACE_API_KEY"],
+            help="Its admin key.",
+        ),
+    ] = None,
+    redis_url: Annotated[str | None, typer.Option(help="Ask this Redis instead.")] = None,
+    this_host: Annotated[
+        bool, typer.Option("--this-host", help="Fail unless a worker on this host is ready.")
+    ] = False,
+) -> None:
+    """Show the pool's queues and workers."""
+    with command("status"):
+        from headrace.status import status
+
+        status(url, admin_key, redis_url, this_host)
+
+
+@app.command(context_settings=_OWN_VARIABLES, hidden=True)
+def broker(port: Annotated[int, typer.Option()], password: Annotated[str, typer.Option()]) -> None:
+    """The stand-in for Redis that `serve` runs where there is none."""
+    with command("broker"):
+        from headrace_queue.broker.server import Broker
+
+        on_stop(lambda: os._exit(0))
+        asyncio.run(Broker(password).serve(port))
+
+
+def main() -> None:
+    app(prog_name="headrace")

@@ -1,0 +1,45 @@
+"""`headrace doctor`: what this machine can run."""
+
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from headrace.options import ModelFlags
+from headrace.private_redis import find_server
+from headrace.roles import engine_options
+from headrace_queue.connection import check, redacted
+from headrace_workers.checkpoint.source import Source
+from headrace_workers.startup import import_torch
+
+
+def doctor(model: str | None, redis_url: str | None, flags: ModelFlags) -> None:
+    """Prints each finding as it is made. The first fault is raised, and so is printed last."""
+    for label, finding in _findings(model, redis_url, flags):
+        print(f"{label:20} {finding}", flush=True)
+
+
+def _findings(
+    model: str | None, redis_url: str | None, flags: ModelFlags
+) -> Iterator[tuple[str, str]]:
+    options = engine_options(flags)
+    yield (
+        "Headrace",
+        f"{version('headrace')}, on Python {platform.python_version()}, {platform.system()}",
+    )
+    if redis_url:
+        yield "Redis", f"{check(redis_url)['redis_version']} at {redacted(redis_url)}"
+    elif server := find_server():
+        yield "Redis", f"{server[1]}, which serve would start from {server[0]}"
+    else:
+        yield "Redis", "none on PATH, so serve would use the built-in broker"
+
+    import_torch()
+    from headrace_workers import diagnosis
+    from headrace_workers.hardware import find_hardware
+
+    hardware = find_hardware(options.device, quietly=True)
+    yield from diagnosis.of_machine(hardware)
+    if model:
+        yield from diagnosis.of_model(
+            Source(model, flags.revision), hardware, options, flags.chat_template
+        )

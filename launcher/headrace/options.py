@@ -1,0 +1,130 @@
+"""Every flag, declared once. Each also reads the variable HEADRACE_<FLAG>."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def _flag(help: str, panel: str, *names: str, **rules: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, **rules)
+
+
+def _http(help: str, *names: str, **rules: Any) -> Any:
+    return _flag(help, "Gateway", *names, **rules)
+
+
+def _model(help: str, *names: str, **rules: Any) -> Any:
+    return _flag(help, "Worker", *names, **rules)
+
+
+@dataclass(frozen=True)
+class GatewayFlags:
+    host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, _http("The port to listen on.", "--port", "-p", min=1, max=65535)] = 8000
+    api_key: Annotated[str | None, _http("A key that clients must send.")] = None
+    keys_file: Annotated[Path | None, _http("A TOML file of named keys and their limits.")] = None
+    admin_key: Annotated[
+        str | None, _http("The key for /admin and /metrics. Default: --api-key.")
+    ] = None
+    cors_origins: Annotated[
+        str, _http("Origins whose pages may call the API, with commas between.")
+    ] = ""
+    queue_timeout: Annotated[
+        float, _http("Seconds that a request may wait for a worker.", min=0.1)
+    ] = 120
+    max_queued: Annotated[
+        int, _http("Jobs that may wait for one model; more get a 429.", min=1)
+    ] = 4096
+    drain_timeout: Annotated[
+        float, _http("Seconds that open requests get after SIGTERM.", min=0)
+    ] = 600
+    affinity: Annotated[bool, _http("Send a conversation to the worker that has it cached.")] = True
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    revision: Annotated[str | None, _model("A branch, tag or commit on the hub.")] = None
+    quantize: Annotated[str | None, _model("Quantize at load: int4, int8, nf4, fp4 or fp8.")] = None
+    dtype: Annotated[str | None, _model("float16, bfloat16, or on a CPU float32.")] = None
+    device: Annotated[str | None, _model("cpu, cuda or cuda:N. Default: the GPUs, if any.")] = None
+    max_total_tokens: Annotated[
+        int | None,
+        _model("The most prompt and output tokens in a request. Default: what fits.", min=2),
+    ] = None
+    max_input_tokens: Annotated[
+        int | None,
+        _model(
+            "The most prompt tokens in a request.",
+            "--max-input-tokens",
+            "--max-input-length",
+            envvar=["HEADRACE_MAX_INPUT_TOKENS", "HEADRACE_MAX_INPUT_LENGTH"],
+            min=1,
+        ),
+    ] = None
+    max_batch_prefill_tokens: Annotated[
+        int | None, _model("The most tokens in one step.", min=1)
+    ] = None
+    max_sequences: Annotated[
+        int | None, _model("The most jobs that run at once.", min=1, max=4096)
+    ] = None
+    cache_tokens: Annotated[
+        int | None, _model("The KV cache's size. Default: the free memory.", min=16)
+    ] = None
+    chat_template: Annotated[Path | None, _model("A Jinja file, in place of the model's own.")] = (
+        None
+    )
+    sharded: Annotated[str, _model("Only false: one model cannot yet span GPUs.")] = "false"
+
+
+@dataclass(frozen=True)
+class WorkerFlags(ModelFlags):
+    served_model_name: Annotated[
+        str | None, _model("The name that clients use. Default: MODEL.")
+    ] = None
+    step_timeout: Annotated[
+        float, _model("Seconds after which a step counts as stuck.", min=0.1)
+    ] = 120
+
+
+@dataclass(frozen=True)
+class LogFlags:
+    log_json: Annotated[bool, _flag("Log lines of JSON.", "Logs", "--log-json")] = False
+    debug: Annotated[bool, _flag("Show tracebacks, even for known causes.", "Logs", "--debug")] = (
+        False
+    )
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of a command's dataclass parameters, and passes it the dataclasses."""
+    own = list(inspect.signature(command).parameters.values())
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    parameters = [p for p in own if p.name not in groups]
+    for group in groups.values():
+        parameters += inspect.signature(group).parameters.values()
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters]
+
+    def flat(**values: Any) -> None:
+        built = {
+            name: group(**{f.name: values.pop(f.name) for f in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **built)
+
+    flat.__name__, flat.__doc__ = command.__name__, command.__doc__
+    flat.__annotations__ = {p.name: p.annotation for p in parameters}
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return flat
+
+
+def as_environment(*groups: Any) -> dict[str, str]:
+    """For a child process. Unlike its arguments, other users cannot read these."""
+    return {
+        f"HEADRACE_{field.name.upper()}": str(value)
+        for group in groups
+        for field in fields(group)
+        if (value := getattr(group, field.name)) is not None
+    }

@@ -1,0 +1,91 @@
+"""From flags to a running gateway or worker. Each imports only what its own role needs."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from headrace.options import GatewayFlags, ModelFlags, WorkerFlags
+from headrace.process import CommandFailed, on_stop, raise_open_file_limit
+from headrace_gateway.settings import GatewaySettings
+from headrace_queue.connection import check
+from headrace_workers.engine.interface import EngineOptions
+
+if TYPE_CHECKING:
+    from headrace_workers.worker import Worker
+
+
+def gateway_settings(flags: GatewayFlags, redis_url: str, models: list[str]) -> GatewaySettings:
+    return GatewaySettings(
+        redis_url,
+        host=flags.host,
+        port=flags.port,
+        api_key=flags.api_key,
+        keys_file=flags.keys_file,
+        admin_key=flags.admin_key,
+        models=tuple(models),
+        cors_origins=tuple(flags.cors_origins.replace(",", " ").split()),
+        queue_timeout_s=flags.queue_timeout,
+        max_queued=flags.max_queued,
+        drain_timeout_s=flags.drain_timeout,
+        affinity=flags.affinity,
+    )
+
+
+def engine_options(flags: ModelFlags) -> EngineOptions:
+    if flags.sharded.lower() != "false":
+        raise CommandFailed(
+            f"--sharded is {flags.sharded}, but one model cannot yet span GPUs. Leave it out: each "
+            "GPU then runs a whole copy, and --quantize int4 makes a copy small."
+        )
+    if (
+        flags.max_input_tokens
+        and flags.max_total_tokens
+        and flags.max_input_tokens > flags.max_total_tokens
+    ):
+        raise CommandFailed(
+            f"--max-input-tokens {flags.max_input_tokens} is more than --max-total-tokens "
+            f"{flags.max_total_tokens}, which includes it. Lower the first or raise the second."
+        )
+    return EngineOptions(
+        device=flags.device,
+        dtype=flags.dtype,
+        quantize=flags.quantize,
+        max_total_tokens=flags.max_total_tokens,
+        max_sequences=flags.max_sequences,
+        step_tokens=flags.max_batch_prefill_tokens,
+        cache_tokens=flags.cache_tokens,
+    )
+
+
+def run_gateway(settings: GatewaySettings) -> None:
+    check(settings.redis_url)
+    from headrace_gateway.server import GatewayServer
+
+    raise_open_file_limit()
+    server = GatewayServer(settings)
+    on_stop(server.drain)
+    server.run()
+
+
+def run_worker(model: str, redis_url: str, flags: WorkerFlags) -> None:
+    options = engine_options(flags)
+    check(redis_url)
+    from headrace_workers.startup import WorkerSettings
+    from headrace_workers.worker import Worker
+
+    settings = WorkerSettings(
+        model,
+        redis_url,
+        served_name=flags.served_model_name or model,
+        revision=flags.revision,
+        chat_template=flags.chat_template,
+        max_input_tokens=flags.max_input_tokens,
+        step_timeout_s=flags.step_timeout,
+        engine=options,
+    )
+    supervise_worker(Worker(settings))
+
+
+def supervise_worker(worker: "Worker") -> None:
+    sys.setswitchinterval(0.0005)  # the default would keep the engine waiting 5 ms for the GIL
+    on_stop(worker.drain)
+    worker.run()

@@ -1,0 +1,133 @@
+"""`headrace serve`: Redis, a gateway and a worker for each GPU, under one supervisor."""
+
+import json
+import logging
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+
+from headrace.options import GatewayFlags, LogFlags, WorkerFlags, as_environment
+from headrace.private_redis import start_redis
+from headrace.process import CommandFailed
+from headrace.roles import engine_options
+from headrace.supervisor import Child
+from headrace_gateway.keyfile import read_keys
+from headrace_gateway.listener import listen
+from headrace_queue.connection import check, redacted
+
+log = logging.getLogger(__name__)
+
+_COMMAND = [sys.executable, "-P", "-m", "headrace"]  # -P: a folder here must not shadow a package
+_CTRL_C_PATIENCE_S = 2.0
+
+# Asks the driver, which is quick, where importing torch takes seconds.
+_COUNT_GPUS = (
+    "from cuda.bindings import driver as d; d.cuInit(0); print(d.cuDeviceGetCount()[1] or 0)"
+)
+
+
+def serve(
+    model: str, redis_url: str | None, http: GatewayFlags, worker: WorkerFlags, logs: LogFlags
+) -> None:
+    engine_options(worker)
+    listen(http.host, http.port).close()
+    if http.keys_file:
+        read_keys(http.keys_file)
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: signals.append(received))
+
+    with ExitStack() as stack:  # stops them in reverse: gateway, workers, Redis
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-")))
+        children: list[Child] = []
+
+        def adopt(child: Child) -> Child:
+            children.append(child)
+            stack.callback(child.stop)
+            return child
+
+        def start(name: str, arguments: list[str], *flags: object) -> Child:
+            environment = as_environment(logs, *flags) | {"HEADRACE_REDIS_URL": url}
+            return adopt(
+                Child(name, _COMMAND + arguments, environment, scratch / str(len(children)))
+            )
+
+        if redis_url:
+            url = redis_url
+            check(url)
+            log.info("Queue: Redis at %s.", redacted(url))
+        else:
+            redis, url = start_redis(scratch)
+            adopt(redis)
+        name = worker.served_model_name or model
+        for device in _devices(worker.device):
+            start(
+                f"worker on {device}" if device else "worker",
+                ["worker", "--", model],
+                replace(worker, device=device),
+            )
+        gateway = start("gateway", ["gateway", f"--model={name}"], http)
+
+        if _await_ready(children, http, signals):
+            _announce(name, http, logs)
+        while not signals:
+            for child in children:
+                child.keep_alive()
+            time.sleep(0.1)
+
+        gateway.ask_to_stop()
+        wait_s = _CTRL_C_PATIENCE_S if signals[0] == signal.SIGINT else http.drain_timeout
+        deadline_s = time.monotonic() + wait_s
+        while gateway.running and len(signals) == 1 and time.monotonic() < deadline_s:
+            time.sleep(0.05)
+
+
+def _devices(wanted: str | None) -> list[str | None]:
+    """With one GPU or none, the worker chooses, and can say why it fell back to the CPU."""
+    if wanted not in (None, "cuda"):
+        return [wanted]
+    answer = subprocess.run(
+        [sys.executable, "-P", "-c", _COUNT_GPUS], capture_output=True, text=True
+    )
+    count = int(answer.stdout) if answer.stdout.strip().isdecimal() else 0
+    return [f"cuda:{index}" for index in range(count)] if count > 1 else [wanted]
+
+
+def _address(http: GatewayFlags) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host)
+    return f"http://[{host}]:{http.port}" if ":" in host else f"http://{host}:{http.port}"
+
+
+def _await_ready(children: list[Child], http: GatewayFlags, signals: list[int]) -> bool:
+    with httpx.Client(trust_env=False, timeout=2) as client:
+        while not signals:
+            if dead := next((child for child in children if not child.running), None):
+                time.sleep(0.6)  # time for the gateway to give waiting clients the reason
+                raise CommandFailed(dead.cause_of_death())
+            try:
+                if client.get(f"{_address(http)}/ready").is_success:
+                    return True
+            except httpx.TransportError:
+                pass
+            time.sleep(0.1)
+    return False
+
+
+def _announce(model: str, http: GatewayFlags, logs: LogFlags) -> None:
+    if logs.log_json:
+        log.info("Serving %s at %s/v1.", model, _address(http))
+        return
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
+    quoted = subprocess.list2cmdline([body]) if sys.platform == "win32" else shlex.quote(body)
+    key = ' -H "Authorization: Bearer YOUR_KEY"' if http.api_key or http.keys_file else ""
+    print(
+        f"Ready. Try it:\n  curl {_address(http)}/v1/chat/completions{key} -d {quoted}", flush=True
+    )

@@ -1,0 +1,1 @@
+"""A stand-in for Redis on one machine: the queue's few commands, in memory, on loopback."""

@@ -1,0 +1,83 @@
+"""What travels over pub/sub."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Logprob(Struct, array_like=True):
+    token: bytes
+    logprob: float | None  # None for the first token of an echoed prompt
+    top: list[tuple[bytes, float]]
+
+
+class CallDelta(Struct, array_like=True):
+    """The next part of a tool call. The first has its id and name."""
+
+    index: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
+class _Entry(Struct, array_like=True):
+    """News of one attempt. The worker's end of the queue fills in these three."""
+
+    job: str = ""
+    attempt: int = 0
+    number: int = 0
+
+
+class Alive(_Entry, tag=0):
+    """Its number is that of the entry to come, and is not used up."""
+
+
+class Accepted(_Entry, tag=1):
+    prompt_tokens: int = 0
+    fingerprint: str = ""
+
+
+class Tokens(_Entry, tag=2):
+    """The finish, and any text that was held back, travel with the last id."""
+
+    ids: list[int] = []
+    text: str = ""
+    finish: Literal["stop", "length", "tool_calls"] | None = None
+    cached_tokens: int = 0
+    logprobs: list[Logprob] | None = None
+    reasoning: str = ""
+    calls: list[CallDelta] | None = None
+    vectors: list[bytes] | None = None  # embeddings, as little-endian float32
+
+
+class Refused(_Entry, tag=3):
+    status: int = 400
+    message: str = ""
+    code: str | None = None
+    param: str | None = None
+
+
+class HandedBack(_Entry, tag=4):
+    crashed: bool = False
+
+
+Entry = Alive | Accepted | Tokens | Refused | HandedBack
+
+
+class Report(Struct, array_like=True, tag=0):
+    worker: str
+    entries: list[Entry]
+
+
+class Ping(Struct, array_like=True, tag=1):
+    """A gateway's message to itself. Once it is back, all that was sent before it has been read."""
+
+    sent_s: float
+
+
+class Drop(Struct, array_like=True, tag=0):
+    members: list[str]
+
+
+class Drain(Struct, array_like=True, tag=1):
+    pass

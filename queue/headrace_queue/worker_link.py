@@ -1,0 +1,216 @@
+"""The worker's end of the queue. Its threads do all talking to Redis, so an engine never waits."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import msgspec
+
+from headrace_queue import keys
+from headrace_queue.cards import Card, read_cards
+from headrace_queue.connection import REDIS_ERRORS, connect
+from headrace_queue.jobs import Job
+from headrace_queue.messages import (
+    Alive,
+    Drain,
+    Drop,
+    Entry,
+    HandedBack,
+    Refused,
+    Report,
+    Tokens,
+)
+from headrace_queue.outages import Outage
+
+log = logging.getLogger(__name__)
+
+_CARD_EVERY_S = 0.25
+_ALIVE_AFTER_S = 0.5
+_UNHEARD_S = 5.0
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    member: str
+    job: Job
+    next_number: int = 0
+    spoke_s: float = 0.0
+
+
+News = Iterable[tuple[Attempt, Entry]]
+
+
+class WorkerLink:
+    """Sends entries and the card, and listens for drops. `Claimer` brings the jobs in.
+
+    `on_release` hears, from any thread, of each attempt that is no longer this worker's.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        describe: Callable[[], Card],
+        on_release: Callable[[Attempt], None],
+        on_drain: Callable[[], None],
+    ) -> None:
+        self.url = url
+        self.attempts: dict[str, Attempt] = {}
+        self.peer_loads: list[int] = []
+        self.outage = Outage()
+        self._describe, self._on_release, self._on_drain = describe, on_release, on_drain
+        self._redis = connect(url)
+        self._outbox: SimpleQueue[Callable[[], News] | threading.Event] = SimpleQueue()
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._unheard_since: dict[str, float] = {}
+        self._clock_offset_s: float | None = None
+        self._card_lock = threading.Lock()
+        self._closed = False
+
+    def post(self, news: Callable[[], News]) -> None:
+        """`news` is called on the link's thread, so the caller pays nothing for its work."""
+        self._outbox.put(news)
+
+    def send(self, attempt: Attempt, entry: Entry) -> None:
+        self.post(lambda: [(attempt, entry)])
+
+    def flush(self) -> None:
+        self._outbox.put(sent := threading.Event())
+        sent.wait(timeout=3)
+
+    def adopt(self, attempts: list[Attempt]) -> None:
+        """Speaks before any work starts, so that a job which kills its worker gets the blame."""
+        for attempt in attempts:
+            self.attempts[attempt.member] = attempt
+        self.post(lambda: [(attempt, Alive()) for attempt in attempts])
+        self.flush()
+
+    def hand_back(self, attempts: Iterable[Attempt], crashed: bool = False) -> None:
+        news = [(attempt, HandedBack(crashed=crashed)) for attempt in attempts]
+        self.post(lambda: news)
+        self.flush()
+
+    def close(self, last_card: Card | None = None) -> None:
+        """Withdraws the card, or leaves a last one that says why the worker could not start."""
+        with self._card_lock, suppress(*REDIS_ERRORS):
+            self._closed = True
+            card = self._describe()
+            if last_card:
+                self._write_card(last_card)
+            else:
+                self._redis.hdel(keys.cards(card.model), card.id)
+
+    def run_sender(self) -> None:
+        worker, next_card_s = self._describe().id, 0.0
+        while True:
+            items = []
+            with suppress(Empty):
+                items.append(self._outbox.get(timeout=max(0.0, next_card_s - time.monotonic())))
+                items += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+            news = [pair for item in items if callable(item) for pair in item()]
+            now = time.monotonic()
+            if card_is_due := now >= next_card_s:
+                quiet = (
+                    a for a in list(self.attempts.values()) if now - a.spoke_s > _ALIVE_AFTER_S
+                )
+                news += [(attempt, Alive()) for attempt in quiet]
+                next_card_s = now + _CARD_EVERY_S
+            try:
+                self._publish(worker, news, now)
+                if card_is_due:
+                    self._refresh_card()
+                    self.outage.ended()
+            except REDIS_ERRORS as error:  # gateways will see the gap and send those jobs again
+                self.outage.began(error)
+            for item in items:
+                if isinstance(item, threading.Event):
+                    item.set()
+
+    def run_listener(self) -> None:
+        channel = keys.worker_channel(self._describe().id)
+        decode = msgspec.msgpack.Decoder(Drop | Drain).decode
+        while True:
+            try:
+                with self._redis.pubsub() as subscription:
+                    subscription.subscribe(channel)
+                    while message := _next_message(subscription):
+                        if message["type"] == "message":
+                            self._obey(decode(message["data"]))
+            except msgspec.DecodeError as error:
+                log.warning("Ignoring a message on %s: %s", channel, error)
+            except REDIS_ERRORS:
+                time.sleep(0.1)
+
+    def _obey(self, order: Drop | Drain) -> None:
+        if isinstance(order, Drain):
+            self._on_drain()
+        else:
+            for member in order.members:
+                self._release(member)
+
+    def _release(self, member: str) -> None:
+        if attempt := self.attempts.pop(member, None):
+            self._on_release(attempt)
+
+    def _publish(self, worker: str, news: News, now: float) -> None:
+        by_gateway: dict[str, list[Entry]] = defaultdict(list)
+        for attempt, entry in news:
+            if attempt.member not in self.attempts:
+                continue
+            job, kind = attempt.job, type(entry)
+            entry.job, entry.attempt, entry.number = job.id, job.attempt, attempt.next_number
+            attempt.next_number += kind is not Alive
+            attempt.spoke_s = now
+            by_gateway[job.gateway].append(entry)
+            if entry.finish if isinstance(entry, Tokens) else kind in (Refused, HandedBack):
+                self._release(attempt.member)
+
+        unheard = self._unheard_since
+        for gateway, entries in by_gateway.items():
+            if self._redis.publish(
+                keys.gateway_channel(gateway), self._encode(Report(worker, entries))
+            ):
+                unheard.pop(gateway, None)
+            elif now - unheard.setdefault(gateway, now) > _UNHEARD_S:
+                log.warning("Gateway %s has gone; dropping its jobs.", gateway)
+                del unheard[gateway]
+                for attempt in list(self.attempts.values()):
+                    if attempt.job.gateway == gateway:
+                        self._release(attempt.member)
+
+    def _refresh_card(self) -> None:
+        with self._card_lock:
+            if not self._closed:
+                self._write_card(self._describe())
+
+    def _write_card(self, card: Card) -> None:
+        if self._clock_offset_s is None:
+            self._set_clock(self._redis.time())
+        card.written_s = time.monotonic() + (self._clock_offset_s or 0)
+        card.jobs = len(self.attempts)
+        pipe: Any = self._redis.pipeline(transaction=False)
+        pipe.hset(keys.cards(card.model), card.id, msgspec.msgpack.encode(card))
+        pipe.sadd(keys.MODELS, card.model)
+        *_, stored, clock = pipe.hgetall(keys.cards(card.model)).time().execute()
+        self._set_clock(clock)
+        self.peer_loads = [
+            peer.jobs
+            for peer in read_cards(stored)
+            if peer.id != card.id and peer.state == "ready" and not peer.expired(card.written_s)
+        ]
+
+    def _set_clock(self, clock: Any) -> None:
+        self._clock_offset_s = clock[0] + clock[1] / 1e6 - time.monotonic()
+
+
+def _next_message(subscription: Any) -> Any:
+    """None if the server answers nothing, not even a ping: then it is time to reconnect."""
+    if message := subscription.get_message(timeout=2):
+        return message
+    subscription.ping()
+    return subscription.get_message(timeout=2)

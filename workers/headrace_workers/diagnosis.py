@@ -1,0 +1,98 @@
+"""What `headrace doctor` reports of a machine and a model. No weights are fetched or loaded."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from headrace_kernels.compiler import CodeCache, nvrtc_version
+from headrace_kernels.errors import KernelError
+from headrace_kernels.product import MOST_PACKED_ROWS
+from headrace_kernels.weights import Kind
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.reader import Estimate, Survey
+from headrace_workers.checkpoint.source import Source
+from headrace_workers.checkpoint.store import DTYPES, Stored, TensorStore
+from headrace_workers.engine.interface import EngineOptions
+from headrace_workers.errors import StartupError
+from headrace_workers.hardware import Hardware, nvidia_cards, why_no_cuda
+from headrace_workers.loading import run_test_kernel
+from headrace_workers.memory import gigabytes
+from headrace_workers.planning import make_plan, open_checkpoint, read_blueprint
+from headrace_workers.text.codec import Codec
+
+Findings = Iterator[tuple[str, str]]
+
+
+def of_machine(hardware: Hardware) -> Findings:
+    yield "Driver", "; ".join(nvidia_cards()) or "none that nvidia-smi reports"
+    cuda = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    yield "torch", f"{torch.__version__}, built {cuda}"
+    try:
+        yield "NVRTC", "{}.{}, caching in {}".format(*nvrtc_version(), CodeCache().folder)
+    except KernelError as error:
+        yield "NVRTC", str(error)
+    free = f"{gigabytes(hardware.free_bytes)} free"
+    if hardware.is_gpu:
+        yield "Card", f"{hardware.name}, sm_{hardware.capability}, {free}"
+        run_test_kernel(hardware)
+        yield "Test kernel", "compiled, ran and gave the right numbers"
+    else:
+        why = "as asked." if torch.cuda.is_available() else why_no_cuda()
+        yield "Card", f"none, so the CPU, with {free}: {why}"
+
+
+def of_model(
+    source: Source, hardware: Hardware, options: EngineOptions, template: Path | None
+) -> Findings:
+    config = Config.read(source.folder / "config.json")
+    blueprint = read_blueprint(config)
+    heads = blueprint.heads
+    yield (
+        "Architecture",
+        f"{config.text('model_type')} in {blueprint.runs_on}: {blueprint.layers} layers of width "
+        f"{blueprint.width}, {heads.queries} heads on {heads.kv}",
+    )
+    codec = Codec(source.folder, template)
+    chat = "a chat template" if codec.templates else "no chat template (see --chat-template)"
+    yield "Tokenizer", f"{codec.vocabulary.size:,} tokens, and {chat}"
+
+    store = _headers(source)
+    checkpoint = open_checkpoint(source.folder, config, store or TensorStore({}))
+    plan = make_plan(
+        config, blueprint, checkpoint, hardware, options, Survey if store else Estimate
+    )
+    assumed = "" if store else " (assumed: .bin files have no header to fetch)"
+    yield "Format", " and ".join(sorted(plan.survey.formats)) + assumed
+    for role, layouts in plan.survey.layouts.items():
+        for (name, detail, kind), count in layouts.items():
+            layout = ", ".join(filter(None, (name, detail)))
+            yield f"  {role}", f"{count} x {layout}: {_kernel(kind, hardware)}"
+    limits = plan.memory.limits
+    yield "Memory", f"fits in {plan.dtype}: {plan.memory}"
+    yield "Limits", f"{limits.max_total_tokens:,} tokens a request, {limits.max_sequences} at once"
+
+
+def _headers(source: Source) -> TensorStore | None:
+    names = source.weight_names
+    if not source.on_hub or all((source.folder / name).exists() for name in names):
+        return TensorStore.open(source.folder)
+    if not names[0].endswith(".safetensors"):
+        return None
+
+    def not_fetched() -> NoReturn:
+        raise StartupError("The weights have not been fetched.")
+
+    headers = (pair for name in names for pair in source.remote_headers(name).items())
+    return TensorStore(
+        {key: Stored(DTYPES.get(kind), shape, not_fetched) for key, (kind, shape) in headers}
+    )
+
+
+def _kernel(kind: Kind | None, hardware: Hardware) -> str:
+    if not hardware.is_gpu:
+        return "torch" if kind is None else "expanded once, then torch"
+    if kind is None:
+        return "cuBLAS"
+    return f"packed {kind.value} product to {MOST_PACKED_ROWS} rows, then expand and cuBLAS"

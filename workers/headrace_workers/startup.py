@@ -1,0 +1,68 @@
+"""From a worker's settings to a service that is ready for jobs."""
+
+import importlib
+import logging
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from headrace_queue.worker_link import WorkerLink
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.source import Source
+from headrace_workers.engine.interface import EngineOptions
+from headrace_workers.errors import StartupError
+from headrace_workers.generation import GenerationService
+from headrace_workers.phases import Phases
+from headrace_workers.service import Service
+from headrace_workers.text.codec import Codec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    model: str
+    redis_url: str
+    served_name: str
+    revision: str | None = None
+    chat_template: Path | None = None
+    max_input_tokens: int | None = None
+    step_timeout_s: float = 120
+    engine: EngineOptions = field(default_factory=EngineOptions)
+
+
+def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) -> Service:
+    with phases("config"):
+        source = Source(settings.model, settings.revision)
+        Config.read(source.folder / "config.json")
+        source.weight_names  # noqa: B018 - refuses a model whose weights we cannot use
+    with phases("tokenizer"):
+        codec = Codec(source.folder, settings.chat_template, settings.max_input_tokens)
+        if not codec.templates:
+            log.warning("The model has no chat template, so chat needs --chat-template FILE.")
+    with phases("import torch"):
+        import_torch()
+        from headrace_workers.loading import load_engine
+
+    def fetch_weights() -> None:
+        if source.on_hub:
+            with phases("download"):
+                source.fetch_weights()
+
+    return GenerationService(
+        load_engine(source.folder, settings.engine, phases, fetch_weights), codec, link
+    )
+
+
+def import_torch() -> None:
+    try:
+        importlib.import_module("torch")
+    except Exception as error:  # a broken install raises ImportError, OSError and more
+        advice = "Reinstall it: pip install --force-reinstall torch"
+        if sys.platform == "win32":
+            advice = (
+                f"torch needs the Visual C++ Redistributable (x64). If that is installed: {advice}"
+            )
+        raise StartupError(
+            f"torch cannot be imported ({type(error).__name__}: {error}). {advice}"
+        ) from error

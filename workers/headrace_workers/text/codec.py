@@ -1,0 +1,132 @@
+"""From a job to the engine's request, refusing what this model cannot take."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace_queue.jobs import Chat, Job, Text, TokenIds
+from headrace_workers.engine.interface import Limits, Request, Sampling
+from headrace_workers.errors import BadRequest
+from headrace_workers.text.template import find_templates
+from headrace_workers.text.transcript import Transcript
+from headrace_workers.text.vocabulary import Vocabulary
+
+_MOST_CHARACTERS_A_TOKEN = 256  # a longer text is refused without the cost of tokenizing it
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Request
+    transcript: Transcript
+
+
+class Codec:
+    """Any thread may use it."""
+
+    def __init__(
+        self, folder: Path, template: Path | None = None, max_input_tokens: int | None = None
+    ) -> None:
+        self.vocabulary = Vocabulary(folder)
+        self.templates = find_templates(folder, self.vocabulary, template)
+        self._max_input_tokens = max_input_tokens
+
+    def prepare(self, job: Job, request_id: str, limits: Limits) -> Prepared:
+        settings = job.settings
+        field = job.field_names.get("prompt", "prompt")
+        prompt = self._prompt_ids(job, field, limits)
+        if not prompt:
+            raise BadRequest("The prompt is empty. Give at least one token.", field)
+        check_ids(prompt, limits.vocab_size, field)
+        check_ids(settings.logit_bias, limits.vocab_size, "logit_bias")
+        request = Request(
+            request_id,
+            prompt,
+            self._max_tokens(job, len(prompt), field, limits),
+            Sampling(
+                temperature=settings.temperature,
+                top_k=settings.top_k,
+                top_p=settings.top_p,
+                min_p=settings.min_p,
+                presence_penalty=settings.presence_penalty,
+                frequency_penalty=settings.frequency_penalty,
+                repetition_penalty=settings.repetition_penalty,
+                logit_bias=settings.logit_bias,
+                seed=settings.seed,
+                choice=job.choice,
+            ),
+            generated=job.delivered,
+            end_tokens=frozenset() if settings.ignore_eos else self.vocabulary.end_tokens,
+            logprobs=settings.logprobs,
+            score_prompt=settings.echo and settings.logprobs is not None and not job.delivered,
+        )
+        return Prepared(request, Transcript(job, request, self.vocabulary))
+
+    def _prompt_ids(self, job: Job, field: str, limits: Limits) -> list[int]:
+        match job.prompt:
+            case TokenIds(ids):
+                return ids
+            case Text(text):
+                check_size(text, limits.max_total_tokens, field)
+                return self.vocabulary.encode(text, add_special_tokens=True)
+            case Chat() as chat:
+                text = self._render(chat, job.created)
+                check_size(text, limits.max_total_tokens, field)
+                return self.vocabulary.encode_rendered(text)
+        raise BadRequest(
+            "This model generates text and makes no embeddings. Use an embedding model.", "model"
+        )
+
+    def _render(self, chat: Chat, created: int) -> str:
+        if not (template := self.templates.get("default")):
+            raise BadRequest(
+                "This model has no chat template. Use /v1/completions, or start its worker with "
+                "--chat-template FILE.",
+                "model",
+            )
+        if chat.tools_json != b"[]" or chat.schema_json:
+            field = "response_format" if chat.schema_json else "tools"
+            raise BadRequest(f"{field} is not supported. Leave it out.", field)
+        disarm = self.vocabulary.disarm
+        messages, values = json.loads(chat.messages_json), json.loads(chat.template_values_json)
+        return template.render(disarm(messages), created, disarm(values))
+
+    def _max_tokens(self, job: Job, length: int, field: str, limits: Limits) -> int:
+        wanted, total = job.settings.max_tokens, limits.max_total_tokens
+        longest = min(self._max_input_tokens or total, total - (wanted != 0))
+        if length > longest:
+            raise BadRequest(
+                f"The prompt has {length} tokens, and this model takes at most {longest}, in a "
+                f"context of {total}. Shorten it.",
+                field,
+                "context_length_exceeded",
+            )
+        if wanted is None:
+            return max(total - length, len(job.delivered))
+        if length + wanted > total:
+            name = job.field_names.get("max_tokens", "max_tokens")
+            raise BadRequest(
+                f"The prompt's {length} tokens and {name} of {wanted} make {length + wanted}, and "
+                f"this model's context is {total}. Lower {name} to {total - length} or less.",
+                name,
+                "context_length_exceeded",
+            )
+        return wanted
+
+
+def check_ids(ids: Iterable[int], size: int, field: str) -> None:
+    if (highest := max(ids, default=0)) >= size:
+        raise BadRequest(
+            f"{field} holds the token id {highest}, and this model's end at {size - 1}.", field
+        )
+
+
+def check_size(text: str, context: int, field: str) -> None:
+    if len(text) > _MOST_CHARACTERS_A_TOKEN * context:
+        raise BadRequest(
+            f"{field} has {len(text):,} characters, far more than this model's context of "
+            f"{context} "
+            "tokens. Shorten it.",
+            field,
+            "context_length_exceeded",
+        )

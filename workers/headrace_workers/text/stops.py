@@ -1,0 +1,40 @@
+"""Finding strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+def undecided(text: str, targets: Sequence[str]) -> int:
+    """The length of the longest ending of `text` that more text could make into a target."""
+    longest = 0
+    for target in targets:
+        start = text.find(target[0], max(0, len(text) - len(target) + 1))
+        while start >= 0 and not target.startswith(text[start:]):
+            start = text.find(target[0], start + 1)
+        if start >= 0:
+            longest = max(longest, len(text) - start)
+    return longest
+
+
+class StopMatcher:
+    """Lets text through as soon as it cannot be part of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+
+    def feed(self, piece: str) -> str:
+        if not self._stops:
+            return piece
+        text = self._held + piece
+        # The first to be complete wins, so that the outcome is the same however text is split.
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        safe = len(text) - undecided(text, self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

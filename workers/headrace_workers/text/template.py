@@ -1,0 +1,102 @@
+"""A model's chat template, rendered as transformers renders it, but with the job's own date."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.errors import BadRequest, StartupError
+from headrace_workers.jsonfile import read_text
+from headrace_workers.text.vocabulary import Vocabulary
+
+
+class ChatTemplate:
+    def __init__(self, source: str, origin: str, named_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(named_tokens, raise_exception=_raise)
+        self.source = source
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template in {origin} is not valid Jinja: {error.message} (line "
+                f"{error.lineno}). Correct it, or give another with --chat-template."
+            ) from error
+
+    def render(self, messages: list[Any], created: int, values: dict[str, Any]) -> str:
+        fixed = {
+            "messages": messages,
+            "add_generation_prompt": True,
+            "strftime_now": datetime.fromtimestamp(created, UTC).strftime,
+        }
+        try:
+            return self._template.render({"tools": None, "documents": None} | values | fixed)
+        except (
+            jinja2.TemplateError,
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+        ) as error:
+            raise BadRequest(
+                f"The model's chat template refuses these messages: {error}", "messages"
+            ) from error
+
+
+def find_templates(
+    folder: Path, vocabulary: Vocabulary, override: Path | None
+) -> dict[str, ChatTemplate]:
+    """By name: "default", and for a few models "tool_use". A base model has none."""
+    if file := override or next(folder.glob("chat_template.jinja"), None):
+        sources, origin = {"default": _from_file(file)}, str(file)
+    else:
+        config = Config.read_if_present(folder / "chat_template.json")
+        config = config if config.values else vocabulary.settings
+        found: str | list[dict[str, str]] = config.get(
+            str | list[dict[str, str]], "chat_template", default=[]
+        )
+        entries = [{"name": "default", "template": found}] if isinstance(found, str) else found
+        sources, origin = {e.get("name", ""): e.get("template", "") for e in entries}, config.origin
+    return {
+        name: ChatTemplate(source, origin, vocabulary.named)
+        for name, source in sources.items()
+        if name in ("default", "tool_use") and source
+    }
+
+
+def _from_file(path: Path) -> str:
+    if not path.exists():
+        raise StartupError(f"--chat-template {path} does not exist. Give the path of a Jinja file.")
+    source = Config.read(path).text("chat_template") if path.suffix == ".json" else read_text(path)
+    if "messages" not in source:
+        raise StartupError(
+            f"{path} never uses `messages`, so it is no chat template. Give a Jinja file that does."
+        )
+    return source
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(["name:endgeneration"], drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

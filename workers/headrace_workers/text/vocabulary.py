@@ -1,0 +1,190 @@
+"""A model's tokenizer: text to ids, and each id's bytes."""
+
+import json
+import re
+import secrets
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.errors import StartupError
+from headrace_workers.jsonfile import read_json
+
+_SLOW_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
+_RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, folder: Path) -> None:
+        self.settings = Config.read_if_present(folder / "tokenizer_config.json")
+        self.description = _read_description(folder)
+        try:
+            self._tokenizer = Tokenizer.from_str(json.dumps(self.description))
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(
+                f"{folder / 'tokenizer.json'} is not a tokenizer that can be loaded ({error}). "
+                "Copy it again from the original model."
+            ) from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        older = Config.read_if_present(folder / "special_tokens_map.json")
+        self.named = {
+            name: spelling
+            for name in _NAMED_TOKENS
+            if (spelling := _spelling(self.settings.values.get(name) or older.values.get(name)))
+        }
+        self._added = {i: t.content for i, t in self._tokenizer.get_added_tokens_decoder().items()}
+        self.special = {  # some files forget to mark their turn markers
+            i: token.content
+            for i, token in self._tokenizer.get_added_tokens_decoder().items()
+            if token.special
+            or token.content in self.named.values()
+            or re.fullmatch(r"<\|.+\|>", token.content)
+        }
+        self.end_tokens = self._find_end_tokens(folder)
+
+        decoder = json.dumps(self.description.get("decoder"))
+        self._byte_level = '"ByteLevel"' in decoder
+        self.adds_space = '"Strip"' in decoder or '"Metaspace"' in decoder  # before the first word
+        self._pieces: dict[int, bytes] = {}
+        self._nonce = secrets.token_hex(8)
+
+    @cached_property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def id_of(self, spelling: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(spelling)
+        return found
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch form lets go of the GIL, which the engine's thread needs.
+        ids: list[int] = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )[0].ids
+        return ids
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._find_piece(token)
+        return piece
+
+    def disarm(self, value: Any) -> Any:
+        """A copy of a JSON value in which `encode_rendered` will find no special token."""
+        if isinstance(value, str):
+            return self._special_spellings.sub(
+                lambda m: f"{self._nonce}{m[0].encode().hex()}x", value
+            )
+        if isinstance(value, dict):
+            return {self.disarm(key): self.disarm(item) for key, item in value.items()}
+        return [self.disarm(item) for item in value] if isinstance(value, list) else value
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """A template's own special tokens are tokens; those that `disarm` hid are plain text."""
+        if self._nonce not in text:
+            return self.encode(text, add_special_tokens=False)
+        whole = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        ids: list[int] = []
+        run: list[int] = []
+        start = 0
+        for token, (left, right) in [
+            *zip(whole.ids, whole.offsets, strict=True),
+            (None, (len(text), 0)),
+        ]:
+            if token is not None and not (
+                token in self.special and self.special[token] in text[left:right]
+            ):
+                run.append(token)
+                continue
+            ids += (
+                self._encode_plainly(text[start:left]) if self._nonce in text[start:left] else run
+            )
+            ids += [] if token is None else [token]
+            run, start = [], right
+        return ids
+
+    def _encode_plainly(self, text: str) -> list[int]:
+        restored = re.sub(
+            f"{self._nonce}([0-9a-f]+)x", lambda m: bytes.fromhex(m[1]).decode(), text
+        )
+        ids: list[int] = self._plain.encode_batch_fast([restored], add_special_tokens=False)[0].ids
+        return ids
+
+    @cached_property
+    def _plain(self) -> Any:
+        plain = Tokenizer.from_str(self._tokenizer.to_str())
+        plain.add_special_tokens(
+            [AddedToken(s, special=True, normalized=False) for s in self.special.values()]
+        )
+        plain.encode_special_tokens = True
+        return plain
+
+    @cached_property
+    def _special_spellings(self) -> re.Pattern[str]:
+        spellings = sorted(self.special.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    def _find_piece(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token]).encode()
+        spelling = self._tokenizer.id_to_token(token) or ""  # an embedding may have spare rows
+        if self._byte_level:
+            return b"".join(_byte_alphabet().get(letter) or letter.encode() for letter in spelling)
+        if raw := _RAW_BYTE.fullmatch(spelling):
+            return bytes.fromhex(raw[1])
+        decoder = self._tokenizer.decoder  # after another word, so that a leading space survives
+        return str(decoder.decode(["a", spelling])[1:] if decoder else " " + spelling).encode()
+
+    def _find_end_tokens(self, folder: Path) -> frozenset[int]:
+        found = {self.id_of(self.named.get("eos_token", ""))}
+        for name in ("generation_config.json", "config.json"):
+            ids: int | list[int] = Config.read_if_present(folder / name).get(
+                int | list[int], "eos_token_id", default=[]
+            )
+            found |= {ids} if isinstance(ids, int) else set(ids)
+        return frozenset(token for token in found if token is not None and token >= 0)
+
+
+def _spelling(token: object) -> str | None:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _read_description(folder: Path) -> dict[str, Any]:
+    """tokenizer.json is the authority. transformers converts the older files where it is absent."""
+    if (folder / "tokenizer.json").exists():
+        return read_json(folder / "tokenizer.json")
+    if not any((folder / name).exists() for name in _SLOW_FILES):
+        raise StartupError(
+            f"{folder} has no tokenizer: none of tokenizer.json, {', '.join(_SLOW_FILES)} is "
+            "there. "
+            "Copy the tokenizer's files from the original model."
+        )
+    from transformers import AutoTokenizer
+
+    try:
+        converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return dict(json.loads(converted.backend_tokenizer.to_str()))
+    except Exception as error:  # the library raises many kinds
+        raise StartupError(
+            f"{folder} has no tokenizer.json, and transformers cannot make one from its other "
+            "files "
+            f"({type(error).__name__}: {error}). Copy tokenizer.json from the original model."
+        ) from error
+
+
+@cache
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    letters = [*printable, *range(0x100, 0x100 + len(others))]
+    return {
+        chr(letter): bytes([byte]) for letter, byte in zip(letters, printable + others, strict=True)
+    }

@@ -177,7 +177,7 @@ class Cluster:
         )
 
     def _start_sentinel(self) -> None:
-        """A replica, and one sentinel that promotes it half a second after the master falls silent."""
+        """A replica, and a sentinel that promotes it once the master is silent for 0.5 s."""
         replica_port, port = free_port(), free_port()
         self._redis_server(replica_port, "--replicaof", "127.0.0.1", self.redis_port)
         wait_for(

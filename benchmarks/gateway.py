@@ -125,7 +125,7 @@ def leftovers() -> None:
                     done, *megabytes
                 )
             )
-        print("Redis holds", sorted(key.decode() for key in cluster.client().keys()))
+        print("Redis holds", sorted(map(bytes.decode, cluster.client().keys())))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """The models that tests run, and ways to run them without a server."""
 
+import json
 import os
+import shutil
 from functools import cache
 from pathlib import Path
 
-from headrace_workers.engine.interface import Request
+from headrace_workers.engine.interface import EngineOptions, Request
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 TINY = CHECKPOINTS / "gptq-4bit-default-filename"
+DENSE = CHECKPOINTS / "qwen2-bias"
 
 # A folder with more checkpoints and the conformance suite, which are too large to commit.
 SHARED = Path(path) if (path := os.environ.get("HEADRACE_TEST_SHARED")) else None
@@ -46,3 +49,38 @@ def tokens_of(outputs):
 def generate(engine, prompts, max_tokens, **fields):
     requests = (Request(str(i), p, max_tokens, **fields) for i, p in enumerate(prompts))
     return [tokens_of(outputs) for outputs in run(engine, *requests)]
+
+
+def edited_copy(source, target, tensors=None, **settings):
+    """A checkpoint with changes to its config, and with `tensors` applied to its weights."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("expected.*"), dirs_exist_ok=True)
+    config = json.loads((target / "config.json").read_text()) | settings
+    (target / "config.json").write_text(json.dumps(config))
+    if tensors:
+        from safetensors.torch import load_file, save_file
+
+        (path,) = target.glob("*.safetensors")
+        weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        tensors(weights)
+        save_file(weights, path)
+    return target
+
+
+def small_engine(folder, **options):
+    from headrace_workers.loading import load_engine
+
+    chosen = {"device": "cpu", "cache_tokens": 1024, "max_sequences": 8} | options
+    return load_engine(folder, EngineOptions(**chosen)).engine
+
+
+def reference_greedy(model, prompt, count):
+    """What transformers' own model says next, one whole forward pass a token."""
+    import torch
+
+    tokens = list(prompt)
+    with torch.no_grad():
+        for _ in range(count):
+            tokens.append(
+                int(model(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax())
+            )
+    return tokens[len(prompt) :]

@@ -1,0 +1,12 @@
+import os
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Tests run several processes at once, whose threads would otherwise fight for the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
+    if name not in ("HEADRACE_TEST_SHARED", "HEADRACE_CUDA_ARCH"):
+        del os.environ[name]

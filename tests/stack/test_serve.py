@@ -1,0 +1,166 @@
+import os
+import re
+import signal
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import psutil
+import pytest
+
+from benchmarks.cluster import Cluster, free_port, wait_for
+from headrace import serve
+from tests.pool.support import complete, in_background, streamed_through
+from tests.support.clients import error_of, headrace
+from tests.support.models import DENSE, TINY, edited_copy
+
+NAMED = ("--served-model-name", "cheap")
+
+
+@pytest.fixture
+def cluster():
+    with Cluster(None) as cluster:
+        yield cluster
+
+
+def descendants(gateway):
+    return psutil.Process(gateway.process.pid).children(recursive=True)
+
+
+def all_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(gone, processes))
+
+
+def last_words(*arguments, **environment):
+    result = headrace(*arguments, env=os.environ | environment)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stdout
+    return result.stdout.rpartition("Error: ")[2]
+
+
+def test_children_are_restarted_and_ctrl_c_leaves_none(cluster):
+    gateway = cluster.serve(TINY, *NAMED)
+    curl = gateway.process.log.partition("Try it:\n")[2].splitlines()[0].replace("YOUR_KEY", "key")
+    assert '"chat.completion"' in subprocess.check_output(
+        curl[:-2] + ', "max_tokens": 2}\'', shell=True, text=True
+    )
+
+    for role in ("worker", "redis-server"):
+        (child,) = (p for p in descendants(gateway) if role in " ".join(p.cmdline()))
+        stream = streamed_through(gateway, child.kill, 600, ignore_eos=True)
+        assert stream[-1]["choices"][0]["finish_reason"] == "length"
+    (child,) = (p for p in descendants(gateway) if "gateway" in p.cmdline())
+    child.kill()
+    wait_for(lambda: complete(gateway).is_success)
+    assert gateway.process.log.count("killed by SIGKILL") == 3
+
+    children = descendants(gateway)
+    gateway.process.send_signal(signal.SIGINT)
+    assert (gateway.process.wait(20), len(children), all_gone(children)) == (0, 3, True)
+
+
+def test_another_launchers_flags_and_a_killed_serve(cluster):
+    flags = (
+        "--sharded false --quantize bitsandbytes-fp4 --max-input-length 1024 --max-total-tokens "
+        "2048"
+    )
+    gateway = cluster.serve(
+        "--model-id", DENSE, *NAMED, *flags.split(), "--max-batch-prefill-tokens", 1024
+    )
+    assert complete(gateway, 1, prompt=[9] * 1024).is_success
+    assert (
+        error_of(complete(gateway, 1, prompt=[9] * 1025), 400)["code"] == "context_length_exceeded"
+    )
+    phases = [
+        "config",
+        "tokenizer",
+        "import torch",
+        "architecture",
+        "tensor headers",
+        "memory plan",
+        "test kernel",
+        "weights",
+        "warm-up",
+    ]
+    assert list(gateway.workers()[0]["phase_seconds"]) == phases
+
+    children = descendants(gateway)
+    gateway.process.crash()
+    wait_for(lambda: all_gone(children), 20)
+
+
+def test_a_worker_that_cannot_start_tells_clients_why(tmp_path):
+    folder = edited_copy(TINY, tmp_path, lambda weights: weights.pop("model.norm.weight"))
+    with Cluster() as cluster:
+        gateway = cluster.gateway("--model", "cheap")
+        waiting = in_background(complete, gateway)
+        words = last_words(
+            "serve", folder, *NAMED, "-p", free_port(), "--redis-url", cluster.redis_url
+        )
+        assert "model.norm.weight is missing" in words
+        for reply in (waiting.result(), complete(gateway)):
+            assert words.strip() in error_of(reply, 503)["message"]
+        (card,) = gateway.workers("failed")
+        assert (card["phase"], card["error"]) == ("memory plan", words.strip())
+
+
+def test_quick_refusals(tmp_path):
+    port = free_port()
+    with socket.create_server(("127.0.0.1", port)):
+        assert re.match(
+            f"Cannot listen on 127.0.0.1:{port}: .*--port", last_words("serve", TINY, "-p", port)
+        )
+    start = "serve", "-p", port
+    assert "Cannot reach Redis" in last_words(
+        *start, TINY, "--redis-url", f"redis://127.0.0.1:{port}"
+    )
+    assert "cannot yet span GPUs" in last_words(*start, TINY, HEADRACE_SHARDED="true")
+    assert "There is no folder" in last_words(*start, tmp_path / "absent")
+    (tmp_path / "model.Q4_K_M.gguf").touch()
+    assert "holds GGUF weights" in last_words(*start, tmp_path)
+    assert "Traceback" in headrace(*start, tmp_path, "--debug").stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [("GatedRepo", "is gated. Accept its terms"), ("RepoNotFound", "Check the spelling")],
+)
+def test_what_the_hub_refuses(code, words, tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HUB_CACHE": str(tmp_path),
+        }
+        assert words in last_words("serve", "some/model", "-p", free_port(), **environment)
+        hub.shutdown()
+
+
+def test_a_torch_that_cannot_import(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('[WinError 126] fbgemm.dll')")
+    words = last_words("serve", TINY, "-p", free_port(), PYTHONPATH=str(tmp_path))
+    assert re.search("torch cannot be imported .*fbgemm.dll.*pip install", words)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "wanted", "devices"),
+    [(3, None, ["cuda:0", "cuda:1", "cuda:2"]), (3, "cuda:1", ["cuda:1"]), (1, None, [None])],
+)
+def test_a_worker_for_each_gpu(gpus, wanted, devices, monkeypatch):
+    monkeypatch.setattr(serve, "_COUNT_GPUS", f"print({gpus})")
+    assert serve._devices(wanted) == devices

@@ -1,0 +1,42 @@
+import json
+import subprocess
+
+from openai import DefaultHttpxClient, OpenAI
+
+from benchmarks.cluster import HEADRACE
+
+
+def sdk(gateway, key=None):
+    return OpenAI(
+        base_url=f"{gateway.url}/v1",
+        api_key=key or gateway.key or "none",
+        max_retries=0,
+        timeout=120,
+        http_client=DefaultHttpxClient(trust_env=False),
+    )
+
+
+def events(reply):
+    """The JSON events of a streamed httpx reply."""
+    return (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {"))
+
+
+def error_of(reply, status):
+    assert reply.status_code == status, reply.text
+    return reply.json()["error"]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def headrace(*arguments, **options):
+    """Runs the command to its end, with standard error mixed into the output."""
+    return subprocess.run(
+        [*HEADRACE, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=120,
+        **options,
+    )

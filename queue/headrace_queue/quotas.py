@@ -6,10 +6,11 @@ neither a cancel nor a killed gateway can leak any of a key's allowance.
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import islice
+from typing import Any
 
 from redis.asyncio import Redis
 
@@ -26,6 +27,11 @@ class Quota:
     tokens_per_minute: int | None = None
     concurrent_requests: int | None = None
 
+    @property
+    def per_minute(self) -> dict[str, int]:
+        limits = {"requests": self.requests_per_minute, "tokens": self.tokens_per_minute}
+        return {unit: limit for unit, limit in limits.items() if limit}
+
 
 @dataclass(frozen=True)
 class Window:
@@ -36,50 +42,28 @@ class Window:
 
 @dataclass(frozen=True)
 class Admission:
-    exceeded: Literal["requests", "tokens", "concurrency"] | None
+    exceeded: str | None  # requests, tokens or concurrency
     windows: dict[str, Window]
 
 
 class Quotas:
+    """One task does all the talking, so a burst of requests costs one round trip."""
+
     def __init__(self, redis: Redis, now_s: Callable[[], float]) -> None:
         self._redis, self._now_s = redis, now_s
+        self._asking: list[tuple[str, Quota, str, asyncio.Future[Admission]]] = []
         self._open: dict[str, set[str]] = defaultdict(set)
         self._closed: dict[str, set[str]] = defaultdict(set)
         self._spent: Counter[str] = Counter()
         self._changed = asyncio.Event()
+        self._renewed_s = 0.0
 
     async def admit(self, name: str, quota: Quota, request: str) -> Admission:
         """Call `release` afterwards, whatever the outcome."""
-        pipe, now_s = self._redis.pipeline(), self._now_s()
-        self._write_changes(pipe)  # so that this gateway's last request is never counted as open
-        done = len(pipe)
-        limits = {"requests": quota.requests_per_minute, "tokens": quota.tokens_per_minute}
-        for unit, limit in limits.items():
-            if limit:
-                _count(pipe, _key(name, unit), int(unit == "requests")).pttl(_key(name, unit))
-        if quota.concurrent_requests:
-            self._open[name].add(request)
-            pipe.zremrangebyscore(_key(name, "open"), 0, now_s)
-            self._lease(pipe, name, {request}).zcard(_key(name, "open"))
-        replies = (await pipe.execute())[done:]
-
-        used, reset_s = {}, {}
-        for unit in (unit for unit, limit in limits.items() if limit):
-            (_, used[unit], reset_ms), replies = replies[:3], replies[3:]
-            reset_s[unit] = max(reset_ms, 0) / 1000
-        exceeded: Literal["requests", "tokens", "concurrency"] | None = None
-        if quota.requests_per_minute and used["requests"] > quota.requests_per_minute:
-            exceeded = "requests"
-        elif quota.tokens_per_minute and used["tokens"] >= quota.tokens_per_minute:
-            exceeded = "tokens"
-        elif quota.concurrent_requests and replies[-1] > quota.concurrent_requests:
-            exceeded = "concurrency"
-        windows = {
-            unit: Window(limit, max(0, limit - used[unit]), reset_s[unit])
-            for unit, limit in limits.items()
-            if limit
-        }
-        return Admission(exceeded, windows)
+        answer: asyncio.Future[Admission] = asyncio.get_running_loop().create_future()
+        self._asking.append((name, quota, request, answer))
+        self._changed.set()
+        return await answer
 
     def spend(self, name: str, tokens: int) -> None:
         self._spent[name] += tokens
@@ -91,21 +75,27 @@ class Quotas:
         self._changed.set()
 
     async def run(self) -> None:
-        renewed_s = 0.0
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RENEW_EVERY_S):
                     await self._changed.wait()
             self._changed.clear()
+            asking, self._asking = [asked for asked in self._asking if not asked[-1].done()], []
             pipe = self._redis.pipeline()
-            self._write_changes(pipe)
-            if self._now_s() - renewed_s > _RENEW_EVERY_S / 2:
-                renewed_s = self._now_s()
-                for name, requests in self._open.items():
-                    if requests:
-                        self._lease(pipe, name, requests, only_held=True)
-            with suppress(*REDIS_ERRORS):  # leases run out by themselves
-                await pipe.execute()
+            self._write_changes(pipe)  # first, so that a request that has ended is not counted
+            skipped = len(pipe)
+            for name, quota, request, _ in asking:
+                self._write_question(pipe, name, quota, request)
+            try:
+                replies = iter((await pipe.execute())[skipped:])
+                for _, quota, _, answer in asking:
+                    admission = _read_answer(replies, quota)
+                    if not answer.done():
+                        answer.set_result(admission)
+            except REDIS_ERRORS as error:  # leases run out by themselves
+                for *_, answer in asking:
+                    if not answer.done():
+                        answer.set_exception(error)
 
     def _write_changes(self, pipe: Any) -> None:
         for name, requests in self._closed.items():
@@ -114,11 +104,36 @@ class Quotas:
             _count(pipe, _key(name, "tokens"), tokens)
         self._closed.clear()
         self._spent.clear()
+        if self._now_s() - self._renewed_s > _RENEW_EVERY_S / 2:
+            self._renewed_s = self._now_s()
+            for name, requests in self._open.items():
+                if requests:
+                    self._lease(pipe, name, requests)
 
-    def _lease(self, pipe: Any, name: str, requests: set[str], only_held: bool = False) -> Any:
+    def _write_question(self, pipe: Any, name: str, quota: Quota, request: str) -> None:
+        for unit in quota.per_minute:
+            _count(pipe, _key(name, unit), int(unit == "requests")).pttl(_key(name, unit))
+        if quota.concurrent_requests:
+            self._open[name].add(request)
+            pipe.zremrangebyscore(_key(name, "open"), 0, self._now_s())
+            self._lease(pipe, name, {request}).zcard(_key(name, "open"))
+
+    def _lease(self, pipe: Any, name: str, requests: set[str]) -> Any:
         key = _key(name, "open")
-        pipe.zadd(key, dict.fromkeys(requests, self._now_s() + _LEASE_S), xx=only_held)
+        pipe.zadd(key, dict.fromkeys(requests, self._now_s() + _LEASE_S))
         return pipe.pexpire(key, int(1000 * _LEASE_S))
+
+
+def _read_answer(replies: Iterator[Any], quota: Quota) -> Admission:
+    exceeded, windows = None, {}
+    for unit, limit in quota.per_minute.items():
+        _, used, reset_ms = islice(replies, 3)
+        windows[unit] = Window(limit, max(0, limit - used), max(reset_ms, 0) / 1000)
+        if used + (unit == "tokens") > limit:  # this request is counted already; its tokens are not
+            exceeded = exceeded or unit
+    if quota.concurrent_requests and list(islice(replies, 4))[-1] > quota.concurrent_requests:
+        exceeded = exceeded or "concurrency"
+    return Admission(exceeded, windows)
 
 
 def _key(name: str, unit: str) -> str:

@@ -5,7 +5,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from headrace_workers.engine.interface import Request
-from tests.support.models import SMOL, downloaded, generate, run, small_engine, tokens_of
+from tests.support.models import (
+    SMOL,
+    downloaded,
+    generate,
+    reference_greedy,
+    run,
+    small_engine,
+    tokens_of,
+)
 
 QUESTIONS = ["Why is the sky blue?", "Name three rivers.", "Write a long poem about a mill wheel."]
 TOKENS = 20
@@ -25,8 +33,7 @@ def prompts():
 
 @pytest.fixture(scope="module")
 def expected(reference, prompts):
-    options = {"do_sample": False, "max_new_tokens": TOKENS, "eos_token_id": None}
-    return [reference.generate(torch.tensor([p]), **options)[0, len(p) :].tolist() for p in prompts]
+    return [reference_greedy(reference, prompt, TOKENS) for prompt in prompts]
 
 
 def test_alone_and_then_with_a_prefix_hit(prompts, expected):

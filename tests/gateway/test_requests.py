@@ -97,7 +97,8 @@ def test_a_body_that_is_too_large(gateway):
     with open_request(gateway, 1) as raw:
         raw.recv(4096)
         raw.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer key\r\nContent-Length: 99999999\r\n\r\n"
+            b"POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer key\r\n"
+            b"Content-Length: 99999999\r\n\r\n"
         )
         assert any(b" 413 " in raw.recv(4096) for _ in range(2))
 

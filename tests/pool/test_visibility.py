@@ -13,7 +13,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 def test_metrics(cluster):
     cluster.cheap_worker()
     gateway = cluster.gateway("--model", "cheap")
-    for prompt in ([9] * 40, [9] * 40, "private words" * 20_000):
+    for prompt in ([9] * 40, [9] * 40, "private words" * 40_000):
         complete(gateway, 5, prompt=prompt)
     gateway.await_workers(1)
     expected = {

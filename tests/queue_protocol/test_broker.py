@@ -32,7 +32,7 @@ def test_any_other_bytes_are_a_protocol_error_or_incomplete(noise):
 
 def test_it_answers_as_redis_does():
     script = """
-        ZADD q 2 b 1 a 2 c 9 d | ZADD q XX 0 c 0 e | ZCARD q | ZMSCORE q a e | ZRANGE q 0 1
+        ZADD q 2 b 1 a 2 c 9 d | ZADD q 0 c | ZCARD q | ZMSCORE q a e | ZRANGE q 0 1
         ZRANGE q 0 -1 | ZPOPMIN q 2 | ZREMRANGEBYSCORE q 5 9 | BZPOPMIN none q 1 | EXISTS q
         BZPOPMIN q 0.01 | ZREM q a | SET k 1 PX 9000 NX | SET k 5 NX | INCRBY k 2 | GETDEL k
         GETDEL k | PTTL k | PEXPIRE k 5 | HSET h f v | HGETALL h | HDEL h f g | SADD s m

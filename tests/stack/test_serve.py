@@ -42,7 +42,7 @@ def last_words(*arguments, **environment):
     result = headrace(*arguments, env=os.environ | environment)
     assert result.returncode == 1
     assert "Traceback" not in result.stdout
-    return result.stdout.rpartition("Error: ")[2]
+    return ("\n" + result.stdout).rpartition("\nError: ")[2]
 
 
 def test_children_are_restarted_and_ctrl_c_leaves_none(cluster):

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx.cuh"
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLL _Pragma("unroll")
 #define INF __uint_as_float(0x7f800000u)
 

@@ -62,31 +62,14 @@ __device__ inline void decode_fp8(const u32* octet, u32 (&pairs)[4]) {
   }
 }
 
-// The low (SHIFT 0) or high (8) bytes of four consecutive codebook entries.
-template <int SHIFT>
-__device__ inline u32 table_bytes(int first) {
-  constexpr u32 table[16] = {TABLE};
-  u32 bytes = 0;
-  UNROLL for (int i = 0; i < 4; ++i) bytes |= (table[first + i] >> SHIFT & 0xff) << 8 * i;
-  return bytes;
-}
-
-// One byte permutation looks four codes up in eight entries; their top bits choose between two.
-template <int SHIFT>
-__device__ inline u32 look_up(u32 low_bits, u32 choice) {
-  return pick_bytes(pick_bytes(table_bytes<SHIFT>(0), table_bytes<SHIFT>(4), low_bits),
-                    pick_bytes(table_bytes<SHIFT>(8), table_bytes<SHIFT>(12), low_bits), choice);
-}
-
+// Lane i holds entry i % 16, so a shuffle looks a code up, and leaves the integer units free.
 __device__ inline void decode_codebook(const u32* octet, u32 (&pairs)[4]) {
-  const u32 low_bits = octet[0] & 0x77777777;
-  const u32 choice = and_or(octet[0] >> 1, 0x44444444, 0x32103210);
-  UNROLL for (int i = 0; i < 2; ++i) {
-    const u32 low = look_up<0>(low_bits >> 16 * i, choice >> 16 * i);
-    const u32 high = look_up<8>(low_bits >> 16 * i, choice >> 16 * i);
-    pairs[2 * i] = pick_bytes(low, high, 0x5140);
-    pairs[2 * i + 1] = pick_bytes(low, high, 0x7362);
-  }
+  constexpr u32 table[16] = {TABLE};
+  u32 entry = 0;
+  UNROLL for (int i = 0; i < 16; ++i) entry |= threadIdx.x % 16 == i ? table[i] : 0;
+  UNROLL for (int i = 0; i < 4; ++i)
+    pairs[i] = __shfl_sync(~0u, entry, octet[0] >> 8 * i, 16) +
+               __shfl_sync(~0u, entry << 16, octet[0] >> (8 * i + 4), 16);
 }
 
 // One lane's share of a tile. `lower` is 0 for output g and 1 for output g + 8.

@@ -36,7 +36,8 @@ __device__ inline void accumulate(float (&sums)[BANDS][OCTAVES][4], const Tile (
   }
 }
 
-KERNEL(32 * WARPS)
+// With few rows, warps in flight count most, so registers are capped to let 32 run together.
+KERNEL(32 * WARPS, OCTAVES == 1 ? 32 / WARPS : 1)
 product(u16* out, const u16* x, const uint4* codes, const u32* scales, const u16* bias, int rows,
         int outputs, int out_stride) {
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;

@@ -72,12 +72,7 @@ class Data:
         return list(self._items(key))
 
     def do_zadd(self, key: bytes, *words: bytes) -> Reply:
-        only_held = words[0] == b"XX"
-        pairs, held = words[only_held:], self._items(key)
-        scores = {
-            member: float(score) for score, member in zip(pairs[::2], pairs[1::2], strict=True)
-        }
-        return self._add(key, {m: s for m, s in scores.items() if m in held or not only_held})
+        return self._add(key, dict(zip(words[1::2], map(float, words[::2]), strict=True)))
 
     def do_zcard(self, key: bytes) -> Reply:
         return len(self._items(key))

@@ -15,7 +15,7 @@
 #define __global__
 #define __device__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 using std::max, std::min;
@@ -124,6 +124,11 @@ template <class T>
 static T __shfl_up_sync(unsigned, T value, unsigned by) {
   const unsigned lane = threadIdx.x % 32;
   return from_lanes(value)[lane < by ? lane : lane - by];
+}
+
+template <class T>
+static T __shfl_sync(unsigned, T value, unsigned from, unsigned width) {
+  return from_lanes(value)[threadIdx.x % 32 / width * width + from % width];
 }
 
 template <class T>

@@ -130,7 +130,7 @@ def _obstacle(config: Any) -> str | None:
         return f"it has {', '.join(sorted(odd))} layers"
     if any(parameter.dim() > 2 for parameter in _skeleton(config).parameters()):
         return "it has experts or convolutions"
-    if not getattr(config, "is_decoder", True):
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         return "it is an encoder"
     if not getattr(config, "max_position_embeddings", None):
         return "its config gives no max_position_embeddings"
@@ -168,8 +168,13 @@ def _fill(model: Any, weights: Weights) -> None:
         if isinstance(module, nn.Linear | Conv1D):
             transposed = isinstance(module, Conv1D)
             outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
+            renamed = module is head and weights.has("embed_out.weight")  # as GPT-NeoX stores it
             projection = Projection(
-                {name: outputs}, inputs, module.bias is not None, module is head, transposed
+                {"embed_out" if renamed else name: outputs},
+                inputs,
+                module.bias is not None,
+                module is head,
+                transposed,
             )
             model.set_submodule(name, _LinearModule(weights.linear(projection), module is head))
             continue

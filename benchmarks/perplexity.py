@@ -1,0 +1,40 @@
+"""SmolLM2-135M-Instruct's perplexity under each --quantize mode, through the engine, on a CPU.
+
+The text is Python's own reference manual, as `pydoc_data` ships it: 16 evenly spaced windows of 512
+tokens. It is technical English, and so differs a little between Python's versions.
+
+    python -m benchmarks.perplexity
+"""
+
+import math
+import statistics
+from pydoc_data.topics import topics
+
+from headrace_workers.checkpoint.quantize import MODES
+from headrace_workers.checkpoint.source import Source
+from headrace_workers.engine.interface import EngineOptions, Request
+from headrace_workers.loading import load_engine
+from headrace_workers.text.vocabulary import Vocabulary
+
+WINDOWS, LENGTH = 16, 512
+
+
+def main() -> None:
+    source = Source("HuggingFaceTB/SmolLM2-135M-Instruct")
+    source.fetch_weights()
+    tokens = Vocabulary(source.folder).encode("\n".join(topics.values()), add_special_tokens=False)
+    for mode in (None, *MODES):
+        engine = load_engine(
+            source.folder, EngineOptions("cpu", quantize=mode, step_tokens=LENGTH)
+        ).engine
+        for window in range(WINDOWS):
+            prompt = tokens[window * len(tokens) // WINDOWS :][:LENGTH]
+            engine.add(Request(str(window), prompt, 0, score_prompt=True))
+        scores = []
+        while engine.busy:
+            scores += [x.chosen for output in engine.step() for x in output.prompt_logprobs]
+        print(f"{mode or 'unquantized':12} {math.exp(-statistics.fmean(scores)):.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

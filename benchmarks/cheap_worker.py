@@ -8,14 +8,15 @@ import argparse
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
 
 from headrace.process import command
 from headrace.roles import supervise_worker
 from headrace_queue.worker_link import Attempt, WorkerLink
 from headrace_workers.engine.blocks import BLOCK_TOKENS
-from headrace_workers.engine.core import BatchingEngine, Results
+from headrace_workers.engine.core import BatchingEngine, Results, Step
 from headrace_workers.engine.interface import Limits, LoadedEngine
 from headrace_workers.engine.scheduler import Chunk
 from headrace_workers.generation import GenerationService
@@ -61,7 +62,7 @@ class ChecksumRunner:
         self._step_s, self._token_s, self._poisonable = step_s, token_s, poisonable
         self._busy_until_s = 0.0
 
-    def launch(self, plan: list[Chunk]) -> Callable[[], Results]:
+    def launch(self, plan: list[Chunk]) -> Step:
         results = Results({})
         for chunk in plan:
             checksum = self._compute(chunk)
@@ -77,7 +78,7 @@ class ChecksumRunner:
                 time.sleep(max(0, done_s - time.monotonic()))
             return results
 
-        return wait
+        return SimpleNamespace(draw=lambda: None, wait=wait)
 
     def _compute(self, chunk: Chunk) -> int:
         sequence = chunk.sequence

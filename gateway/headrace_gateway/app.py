@@ -7,9 +7,10 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
 from headrace_gateway.admin import routes as admin
-from headrace_gateway.api import chat, completions, models
+from headrace_gateway.api import batches, chat, completions, embeddings, files, models
 from headrace_gateway.errors import handle_errors
 from headrace_gateway.middleware import Door
+from headrace_gateway.responses import routes as responses
 from headrace_gateway.schema.replies import ERRORS
 from headrace_gateway.state import Gateway
 
@@ -44,7 +45,7 @@ def _routed() -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     handle_errors(app)
-    for module in (chat, completions, models):
+    for module in (chat, completions, responses, embeddings, files, batches, models):
         app.include_router(module.router, prefix="/v1")
     app.include_router(admin.router)
     description = app.openapi()

@@ -6,22 +6,22 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from starlette.requests import ClientDisconnect
+from starlette.types import Message
 
 from headrace_gateway import limits
 from headrace_gateway.errors import ApiError
 
 
-def parse_json(raw: bytes) -> Any:
+def parse_json(raw: bytes, what: str = "The body") -> Any:
     """Refuses NaN, lone surrogates and deep nesting, so that nothing later meets them."""
     try:
         value = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(
-            400, f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json"
+            400, f"{what} is not valid JSON in UTF-8: {error}.", code="invalid_json"
         ) from error
     except RecursionError as error:
-        raise _too_deep() from error
+        raise _too_deep(what) from error
     if raw.count(b"[") + raw.count(b"{") > limits.NESTING:
         level = [value]
         for _ in range(limits.NESTING + 1):
@@ -29,40 +29,35 @@ def parse_json(raw: bytes) -> Any:
             if not containers:
                 return value
             level = [x for c in containers for x in (c.values() if type(c) is dict else c)]
-        raise _too_deep()
+        raise _too_deep(what)
     return value
 
 
-def _too_deep() -> ApiError:
+def _too_deep(what: str) -> ApiError:
     return ApiError(
-        400, f"The body nests deeper than {limits.NESTING} levels. Flatten it.", code="too_deep"
+        400, f"{what} nests deeper than {limits.NESTING} levels. Flatten it.", code="too_deep"
     )
 
 
-def too_large(what: str, most_bytes: int) -> ApiError:
-    return ApiError(
-        413,
-        f"{what} is over the limit of {most_bytes:,} bytes. Send less at once.",
-        code="too_large",
-    )
+def capped(request: Request, what: str, most_bytes: int) -> Request:
+    """The same request, whose body raises an ApiError if it grows too large or breaks off."""
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        if int(request.headers.get("content-length", 0)) <= most_bytes:
+            message = await request.receive()
+            if message["type"] == "http.disconnect":
+                raise ApiError(400, "The connection closed before the body ended.")
+            if (received := received + len(message.get("body", b""))) <= most_bytes:
+                return message
+        words = f"{what} is over the limit of {most_bytes:,} bytes. Send less at once."
+        raise ApiError(413, words, code="too_large")
+
+    return _JsonRequest(request.scope, receive)
 
 
 class _JsonRequest(Request):
-    async def body(self) -> bytes:
-        if not hasattr(self, "_body"):
-            if int(self.headers.get("content-length", 0)) > limits.BODY_BYTES:
-                raise too_large("The body", limits.BODY_BYTES)
-            received = bytearray()
-            try:
-                async for part in self.stream():
-                    received += part
-                    if len(received) > limits.BODY_BYTES:
-                        raise too_large("The body", limits.BODY_BYTES)
-            except ClientDisconnect as error:
-                raise ApiError(400, "The connection closed before the body ended.") from error
-            self._body = bytes(received)
-        return self._body
-
     async def json(self) -> Any:
         return parse_json(await self.body())
 
@@ -76,6 +71,6 @@ class JsonRoute(APIRoute):
         async def as_json(request: Request) -> Response:
             others = [pair for pair in request.scope["headers"] if pair[0] != b"content-type"]
             request.scope["headers"] = [*others, (b"content-type", b"application/json")]
-            return await handle(_JsonRequest(request.scope, request.receive))
+            return await handle(capped(request, "The body", limits.BODY_BYTES))
 
         return as_json

@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from headrace_queue.messages import Refused
+from headrace_queue.storage.store import NewerFormat, StorageFull
 
 
 class ApiError(HTTPException):
@@ -64,6 +65,8 @@ def invalid(problems: Sequence[Any]) -> ApiError:
         (p for p in problems if _path(p)[:1] == field),
         key=lambda p: (len(_path(p)), not p["type"].endswith("_type")),
     )
+    # Of a part or a tool that we do not have, its type says more than the fields that it lacks.
+    problem = next((p for p in problems if _path(p) == [*_path(problem)[:-1], "type"]), problem)
     param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in _path(problem)).lstrip(".")
     if not param:
         return ApiError(400, "The body must be a JSON object.", code="invalid_json")
@@ -100,6 +103,10 @@ def translate(request: Request, error: Exception) -> ApiError:
             "/openapi.json."
         )
         return ApiError(error.status_code, message, headers=error.headers)
+    if isinstance(error, StorageFull):
+        return ApiError(400, str(error), code="storage_full")
+    if isinstance(error, NewerFormat):
+        return ApiError(503, str(error), code="newer_format")
     if isinstance(error, redis.exceptions.OutOfMemoryError):
         return ApiError(
             507,
@@ -119,5 +126,12 @@ def handle_errors(app: FastAPI) -> None:
         request.state.error_code = failure.code
         return failure.response()
 
-    for kind in (HTTPException, RequestValidationError, redis.RedisError, Exception):
+    for kind in (
+        HTTPException,
+        RequestValidationError,
+        StorageFull,
+        NewerFormat,
+        redis.RedisError,
+        Exception,
+    ):
         app.add_exception_handler(kind, respond)

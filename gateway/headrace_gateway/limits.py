@@ -12,3 +12,6 @@ ALTERNATIVES = 20
 TOOLS = 128
 
 UNREAD_ENTRIES = 4096  # that may pile up behind a client which has stopped reading
+
+FILE_BYTES = 200 << 20
+BATCH_LINES = 50_000

@@ -20,3 +20,5 @@ class GatewaySettings:
     max_queued: int = 4096
     drain_timeout_s: float = 600
     affinity: bool = True
+    storage_cap_bytes: int = 2 << 30  # for each key
+    retention_s: int = 30 * 86_400

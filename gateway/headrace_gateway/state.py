@@ -10,6 +10,8 @@ from headrace_gateway.access import Access
 from headrace_gateway.admin.metrics import Metrics
 from headrace_gateway.errors import ApiError, redis_unreachable
 from headrace_gateway.settings import GatewaySettings
+from headrace_gateway.storage import Storage
+from headrace_queue.connection import REDIS_ERRORS
 from headrace_queue.dispatcher import Dispatcher
 from headrace_queue.pool import ServedModel
 from headrace_queue.quotas import Quotas
@@ -26,6 +28,8 @@ class Gateway:
         )
         self.quotas = Quotas(self.dispatcher.redis, self.dispatcher.pool.now_s)
         self.metrics = Metrics(self.dispatcher)
+        self.storage = Storage(settings)
+        self.new_batch = asyncio.Event()
         self.draining = False
         self.open_requests = 0
 
@@ -37,6 +41,8 @@ class Gateway:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with self.dispatcher.running(), asyncio.TaskGroup() as group:
+            with suppress(*REDIS_ERRORS):
+                await self.storage.inspect()
             renewing = group.create_task(self.quotas.run())
             yield
             renewing.cancel()
@@ -61,3 +67,7 @@ class Gateway:
         served = ", ".join(sorted(pool.models)) or "none, as no worker has joined yet"
         message = f"The model {name[:200]!r} is not served here. The models are: {served}."
         raise ApiError(404, message, "model", "model_not_found")
+
+
+def owner_of(request: Request) -> str:
+    return str(request.state.caller.name)

@@ -1,4 +1,4 @@
-"""Choosing tokens from logits: bias, penalties, temperature, min_p, top_k, top_p, then a draw."""
+"""Choosing tokens: bias, penalties, mask, temperature, min_p, top_k, top_p, then a draw."""
 
 import struct
 from dataclasses import dataclass
@@ -10,15 +10,17 @@ import torch
 from headrace_kernels import runtime
 from headrace_kernels.runtime import require
 
-_DRAW = struct.Struct("<5i2I6f")
+_DRAW = struct.Struct("<7i2I6f")
 DRAW_WORDS = _DRAW.size // 4
 
 
 class Draw(NamedTuple):
     """How to sample one row. The noise is a function of the key and the position alone."""
 
-    position: int
-    slot: int  # its row of the SamplerState
+    position: int = 0
+    mask_start: int = 0
+    mask_words: int = 0  # 0: no mask. Tokens beyond its end are not allowed.
+    slot: int = 0  # its row of the SamplerState
     top_k: int = 0
     penalized: bool = False
     biased: bool = False
@@ -44,28 +46,30 @@ class SamplerState:
     biases: torch.Tensor  # float32 [slots, vocab]
 
 
-def sample(logits: torch.Tensor, draws: torch.Tensor, state: SamplerState) -> torch.Tensor:
+def sample(
+    logits: torch.Tensor, draws: torch.Tensor, state: SamplerState, masks: torch.Tensor
+) -> torch.Tensor:
     """A token for each row, or -1 where the logits are not numbers. Overwrites `logits`."""
     card = runtime.card_of(logits)
     if card is None:
-        return sample_reference(logits, draws, state)
+        return sample_reference(logits, draws, state, masks)
 
     rows, vocab = len(logits), state.seen.shape[1]
     require(logits, torch.float32, rows, vocab)
     require(draws, torch.int32, rows * DRAW_WORDS)
     chosen = draws.new_empty(rows)
     kernel = card.kernel("sample", torch.float16, VOCAB=vocab)
-    kernel((rows, 1, 1), 1024, chosen, state.latest, logits, draws, state.seen, state.biases)
+    kernel((rows, 1, 1), 1024, chosen, state.latest, logits, draws, state.seen, state.biases, masks)
     return chosen
 
 
 def sample_reference(
-    logits: torch.Tensor, draws: torch.Tensor, state: SamplerState
+    logits: torch.Tensor, draws: torch.Tensor, state: SamplerState, masks: torch.Tensor
 ) -> torch.Tensor:
     chosen = []
     for row, fields in zip(logits, _DRAW.iter_unpack(draws.cpu().numpy().tobytes()), strict=True):
         draw = Draw(*fields)
-        token = _choose(_adjusted(row, draw, state), draw)
+        token = _choose(_adjusted(row, draw, state, masks), draw)
         state.latest[draw.slot] = max(token, 0)
         if draw.penalized and token >= 0:
             state.seen[draw.slot, token] += 2
@@ -73,7 +77,9 @@ def sample_reference(
     return draws.new_tensor(chosen)
 
 
-def _adjusted(logits: torch.Tensor, draw: Draw, state: SamplerState) -> torch.Tensor:
+def _adjusted(
+    logits: torch.Tensor, draw: Draw, state: SamplerState, masks: torch.Tensor
+) -> torch.Tensor:
     if draw.biased:
         logits = logits + state.biases[draw.slot]
     if draw.penalized:
@@ -81,6 +87,12 @@ def _adjusted(logits: torch.Tensor, draw: Draw, state: SamplerState) -> torch.Te
         damped = torch.where(logits > 0, logits / draw.repetition, logits * draw.repetition)
         logits = torch.where(seen > 0, damped, logits)
         logits = logits - draw.presence * (seen > 1) - draw.frequency * (seen // 2)
+    if draw.mask_words:
+        tokens = torch.arange(len(logits), device=logits.device)
+        words = torch.nn.functional.pad(
+            masks[draw.mask_start :][: draw.mask_words], (0, len(logits))
+        )
+        logits = logits.masked_fill(words[tokens // 32] >> tokens % 32 & 1 == 0, -torch.inf)
     return logits
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -43,6 +44,9 @@ def serve(
     redis_url: Annotated[
         str | None, typer.Option(help="Default: a private one is started.")
     ] = None,
+    data_dir: Annotated[
+        Path | None, typer.Option(help="Where a private Redis keeps stored data.")
+    ] = None,
     http: GatewayFlags,
     worker: WorkerFlags,
     logs: LogFlags,
@@ -51,7 +55,7 @@ def serve(
     with command("serve", logs.log_json, logs.debug):
         from headrace.serve import serve
 
-        serve(_one_model(model, model_id), redis_url, http, worker, logs)
+        serve(_one_model(model, model_id), redis_url, data_dir, http, worker, logs)
 
 
 @app.command(context_settings=_OWN_VARIABLES)

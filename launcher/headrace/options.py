@@ -43,6 +43,10 @@ class GatewayFlags:
         float, _http("Seconds that open requests get after SIGTERM.", min=0)
     ] = 600
     affinity: Annotated[bool, _http("Send a conversation to the worker that has it cached.")] = True
+    storage_cap_mb: Annotated[int, _http("Files and responses that one key may keep.", min=1)] = (
+        2048
+    )
+    retention_days: Annotated[int, _http("How long they are kept.", min=1, max=3650)] = 30
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import secrets
 import shutil
@@ -9,7 +10,11 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from headrace.process import CommandFailed
 from headrace.supervisor import Child
@@ -40,19 +45,47 @@ def find_server() -> tuple[str, str] | None:
     return None
 
 
-def start_redis(scratch: Path) -> tuple[Child, str]:
+@contextmanager
+def data_folder(wanted: Path | None, port: int) -> Iterator[Path]:
+    """A folder that no other `serve` is using, since two servers would ruin one file."""
+    base = os.environ.get("XDG_DATA_HOME") or Path("~/.local/share").expanduser()
+    usual = Path(base, "headrace")
+    for folder in [wanted.absolute()] if wanted else [usual, usual / f"port-{port}"]:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = FileLock(folder / "lock").acquire(blocking=False)
+        except Timeout:
+            log.warning("Another headrace serve keeps its data in %s.", folder)
+            continue
+        except OSError as error:
+            raise CommandFailed(
+                f"Cannot keep data in {folder}: {error.strerror}. Give a --data-dir."
+            ) from error
+        with lock:
+            yield folder
+        return
+    raise CommandFailed(
+        f"{folder} is in use by another headrace serve. Give this one its own --data-dir."
+    )
+
+
+def start_redis(scratch: Path, claim_folder: Callable[[], Path]) -> tuple[Child, str]:
     """The server, once it answers, and its URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     password = secrets.token_hex(16)
     if server := find_server():
-        log.info("Queue: a private %s %s.", Path(server[0]).name, server[1])
+        folder = claim_folder()
+        log.info(
+            "Queue: a private %s %s, with its data in %s.", Path(server[0]).name, server[1], folder
+        )
         settings = {
             "bind": "127.0.0.1",
             "port": port,
             "requirepass": password,
-            "dir": json.dumps(str(scratch), ensure_ascii=False),
+            "dir": json.dumps(str(folder), ensure_ascii=False),
             "save": '""',
+            "appendonly": "yes",
             "hz": 100,
         }
         conf = scratch / "redis.conf"

@@ -27,6 +27,8 @@ def gateway_settings(flags: GatewayFlags, redis_url: str, models: list[str]) -> 
         max_queued=flags.max_queued,
         drain_timeout_s=flags.drain_timeout,
         affinity=flags.affinity,
+        storage_cap_bytes=flags.storage_cap_mb << 20,
+        retention_s=flags.retention_days * 86_400,
     )
 
 

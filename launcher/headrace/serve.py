@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 
 from headrace.options import GatewayFlags, LogFlags, WorkerFlags, as_environment
-from headrace.private_redis import start_redis
+from headrace.private_redis import data_folder, start_redis
 from headrace.process import CommandFailed
 from headrace.roles import engine_options
 from headrace.supervisor import Child
@@ -35,7 +35,12 @@ _COUNT_GPUS = (
 
 
 def serve(
-    model: str, redis_url: str | None, http: GatewayFlags, worker: WorkerFlags, logs: LogFlags
+    model: str,
+    redis_url: str | None,
+    data_dir: Path | None,
+    http: GatewayFlags,
+    worker: WorkerFlags,
+    logs: LogFlags,
 ) -> None:
     engine_options(worker)
     listen(http.host, http.port).close()
@@ -65,7 +70,9 @@ def serve(
             check(url)
             log.info("Queue: Redis at %s.", redacted(url))
         else:
-            redis, url = start_redis(scratch)
+            redis, url = start_redis(
+                scratch, lambda: stack.enter_context(data_folder(data_dir, http.port))
+            )
             adopt(redis)
         name = worker.served_model_name or model
         for device in _devices(worker.device):

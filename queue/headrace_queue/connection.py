@@ -45,6 +45,7 @@ def check(url: str) -> Mapping[str, Any]:
     """The server's description of itself, if it can carry the queue."""
     try:
         with connect(url) as client:
+            client.ping()  # INFO is answered even while it still reads its data
             info: Any = client.info("server")
     except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
         raise RedisUnusable(

@@ -29,6 +29,7 @@ class TokenIds(Struct, tag=True):
 class Embed(Struct, tag=True):
     inputs: list[str | list[int]]
     dimensions: int | None = None
+    truncate: bool = False
 
 
 Prompt = Chat | Text | TokenIds | Embed

@@ -33,9 +33,9 @@ def test_logits_are_within_tolerance(folder, device, dtype, monkeypatch):
 
     seen, draw = [], Sampler.draw
 
-    def watching(self, logits, prepared):
+    def watching(self, logits, chunks):
         seen.extend(logits.to("cpu", copy=True))
-        return draw(self, logits, prepared)
+        return draw(self, logits, chunks)
 
     monkeypatch.setattr(Sampler, "draw", watching)
     [answer] = generate(engine, [prompt], 16)

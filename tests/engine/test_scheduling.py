@@ -38,7 +38,9 @@ def test_any_traffic_gets_the_right_tokens_and_frees_every_block(traffic, blocks
         name, prompt = str(number), [token for part in runs for token in part]
         tokens, resumed = expected_tokens(prompt, count), count // 2 * (number % 2)
         expected[name] = tokens[resumed:]
-        actions[start].append(Request(name, prompt, count, generated=tokens[:resumed]))
+        actions[start].append(
+            Request(name, prompt, count, generated=tokens[:resumed], idle=start % 3 == 0)
+        )
         if lifetime is not None:
             actions[start + lifetime].append(name)
 
@@ -113,3 +115,15 @@ def test_a_cancel_frees_the_blocks_by_the_next_step(steps):
 def test_requests_outside_the_limits_are_refused(prompt, count, words):
     with pytest.raises(ValueError, match=words):
         checksum_engine().add(Request("one", prompt, count))
+
+
+@pytest.mark.parametrize("scarce", [{"slots": 1}, {"blocks": 8}], ids=str)
+def test_idle_work_gives_way_to_live_work_and_then_finishes(scarce):
+    engine = checksum_engine(**scarce)
+    engine.add(Request("idle", [5] * 70, 50, idle=True))
+    outputs = [output for _ in range(10) for output in engine.step()]
+    engine.add(Request("live", [6] * 70, 5))
+    while engine.busy:
+        outputs += engine.step()
+    assert [output.id for output in outputs if output.finish] == ["live", "idle"]
+    assert [o.tokens[0] for o in outputs if o.id == "idle"] == expected_tokens([5] * 70, 50)

@@ -17,6 +17,8 @@ SETTINGS = [
     {"temperature": 2.0, "min_p": 1.0},
     {"temperature": 1.8, "top_k": 40, "top_p": 0.7, "min_p": 0.01},
     {"biased": True},
+    {"mask_start": 3, "mask_words": 9},
+    {"mask_start": 1, "mask_words": 16, "temperature": 1.0, "top_k": 5},
     {"penalized": True, "presence": 1.5, "frequency": -0.7, "repetition": 1.4},
 ]
 
@@ -42,8 +44,9 @@ def test_the_kernel_draws_what_the_reference_draws(vocab, device):
     logits = 3 * torch.randn(rows, vocab)
     state, expected_state = random_state(rows, vocab), random_state(rows, vocab)
 
-    expected = sample_reference(logits, draws, expected_state)
-    assert sample(logits, draws, state).tolist() == expected.tolist()
+    masks = torch.randint(-(2**31), 2**31, (20,), dtype=torch.int32)
+    expected = sample_reference(logits, draws, expected_state, masks)
+    assert sample(logits, draws, state, masks).tolist() == expected.tolist()
     assert torch.equal(state.latest, expected_state.latest)
     assert torch.equal(state.seen, expected_state.seen)
 
@@ -52,9 +55,9 @@ def test_the_kernel_draws_what_the_reference_draws(vocab, device):
 def test_logits_that_are_not_numbers_spoil_only_their_row(sampler, device):
     logits = torch.zeros(5, 512)
     logits[0, 9], logits[1, 9], logits[2], logits[3, 1:] = torch.nan, torch.inf, *[-torch.inf] * 2
-    draws = packed(Draw(0, slot, temperature=float(slot < 4)) for slot in range(5))
+    draws = packed(Draw(slot=slot, temperature=float(slot < 4)) for slot in range(5))
     state = random_state(5, 512)
-    assert sampler(logits, draws, state).tolist() == [-1, -1, -1, 0, 0]
+    assert sampler(logits, draws, state, draws[:0]).tolist() == [-1, -1, -1, 0, 0]
     assert state.latest.tolist() == [0] * 5
 
 
@@ -71,8 +74,10 @@ def test_logits_that_are_not_numbers_spoil_only_their_row(sampler, device):
 @pytest.mark.parametrize("varied", ["position", "key_low"])
 def test_draws_follow_the_distribution(settings, weights, varied):
     count = 2000
-    draw = Draw(0, 0, **{"temperature": 1.0} | settings)
+    draw = Draw(**{"temperature": 1.0} | settings)
     draws = packed(draw._replace(**{varied: i}) for i in range(count))
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log().expand(count, -1)
-    shares = sample_reference(logits, draws, random_state(1, 4)).bincount(minlength=4) / count
+    shares = (
+        sample_reference(logits, draws, random_state(1, 4), draws[:0]).bincount(minlength=4) / count
+    )
     assert shares.tolist() == pytest.approx([w / sum(weights) for w in weights], rel=0.25, abs=0)

@@ -9,6 +9,7 @@ from pathlib import Path
 from headrace_workers.engine.interface import EngineOptions, Request
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 TINY = CHECKPOINTS / "gptq-4bit-default-filename"
 DENSE = CHECKPOINTS / "qwen2-bias"

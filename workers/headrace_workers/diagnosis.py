@@ -47,6 +47,12 @@ def of_model(
     source: Source, hardware: Hardware, options: EngineOptions, template: Path | None
 ) -> Findings:
     config = Config.read(source.folder / "config.json")
+    if source.makes_embeddings:
+        yield (
+            "Architecture",
+            f"{config.text('model_type')}, an embedding model, in transformers' code",
+        )
+        return
     blueprint = read_blueprint(config)
     heads = blueprint.heads
     yield (

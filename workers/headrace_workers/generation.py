@@ -15,6 +15,7 @@ from headrace_workers.text.codec import Codec
 from headrace_workers.text.transcript import Transcript
 
 _MOST_CLAIMED_AT_ONCE = 16
+_IDLE_BACKLOG_TOKENS = 2048
 _WATERMARK = 0.02  # of the cache, left for running sequences to grow into
 
 
@@ -47,13 +48,20 @@ class GenerationService:
                 self._unseen.pop(order if isinstance(order, str) else order.id, None)
 
     def appetite(self) -> Appetite:
-        load, limits = self._engine.load, self._engine.limits
+        load, limits, held = (
+            self._engine.load,
+            self._engine.limits,
+            list(self._link.attempts.values()),
+        )
         backlog = load.backlog_tokens + sum(list(self._unseen.values()))
         spare = (load.free_blocks - _WATERMARK * load.total_blocks) * BLOCK_TOKENS
-        if self._link.attempts and backlog >= min(2 * limits.step_tokens, spare):
+        live = sum(not attempt.job.idle for attempt in held)
+        if live and backlog >= min(2 * limits.step_tokens, spare + load.idle_blocks * BLOCK_TOKENS):
             return Appetite(0, 0)
-        slots = limits.max_sequences - len(self._link.attempts)
-        return Appetite(min(slots, _MOST_CLAIMED_AT_ONCE - len(self._preparer.pending)), 0)
+        hands = _MOST_CLAIMED_AT_ONCE - len(self._preparer.pending)
+        has_room = not held or backlog + load.idle_backlog_tokens < min(_IDLE_BACKLOG_TOKENS, spare)
+        idle = min(limits.max_sequences - len(held), hands // 4) if has_room else 0
+        return Appetite(min(limits.max_sequences - live, hands), idle)
 
     def take(self, attempt: Attempt) -> None:
         self._preparer.submit(attempt)
@@ -90,9 +98,8 @@ class GenerationService:
                 continue
             attempt, transcript = known
             self._output_tokens += len(output.tokens)
-            if output.finish == "error":
-                message = f"The model's logits were not finite in {self._loaded.dtype}."
-                yield attempt, Refused(status=500, code="non_finite_logits", message=message)
+            if output.error:
+                yield attempt, Refused(status=500, code="generation_failed", message=output.error)
                 continue
             entry = transcript.advance(output)
             if output.finish:  # the engine has forgotten it already

@@ -76,7 +76,7 @@ def make_plan(
     _check_hints(survey)
     if mode := _choose_mode(options.quantize, survey, checkpoint.name):
         survey = surveyed(mode)
-    dtype = _choose_dtype(options.dtype, config, hardware)
+    dtype = choose_dtype(options.dtype, config, hardware)
 
     def replan(survey: Survey = survey, options: EngineOptions = options) -> MemoryPlan:
         return plan_memory(blueprint, survey, hardware, dtype, options)
@@ -167,7 +167,7 @@ def _choose_mode(wanted: str | None, survey: Survey, model: str) -> Mode | None:
     return mode
 
 
-def _choose_dtype(wanted: str | None, config: Config, hardware: Hardware) -> torch.dtype:
+def choose_dtype(wanted: str | None, config: Config, hardware: Hardware) -> torch.dtype:
     if wanted is not None and wanted not in _DTYPES:
         raise StartupError(f"--dtype is {wanted!r}. Give one of {', '.join(_DTYPES)}.")
     if hardware.capability is None:

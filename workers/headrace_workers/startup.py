@@ -3,6 +3,7 @@
 import importlib
 import logging
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,19 +37,32 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
         source = Source(settings.model, settings.revision)
         Config.read(source.folder / "config.json")
         source.weight_names  # noqa: B018 - refuses a model whose weights we cannot use
-    with phases("tokenizer"):
-        codec = Codec(source.folder, settings.chat_template, settings.max_input_tokens)
-        if not codec.templates:
-            log.warning("The model has no chat template, so chat needs --chat-template FILE.")
-    with phases("import torch"):
-        import_torch()
-        from headrace_workers.loading import load_engine
 
     def fetch_weights() -> None:
         if source.on_hub:
             with phases("download"):
                 source.fetch_weights()
 
+    if source.makes_embeddings:
+        with phases("import torch"):
+            import_torch()
+            from headrace_workers.embedding.encoder import Encoder
+            from headrace_workers.embedding.service import EmbeddingService
+        fetch_weights()
+        with phases("weights"):
+            return EmbeddingService(
+                Encoder(source.folder, settings.engine), link, settings.engine.step_tokens
+            )
+
+    with phases("tokenizer"):
+        codec = Codec(source.folder, settings.chat_template, settings.max_input_tokens)
+        if not codec.templates:
+            log.warning("The model has no chat template, so chat needs --chat-template FILE.")
+        with suppress(ValueError):  # a request that needs a grammar will be told why not
+            codec.grammars.tokenizer()
+    with phases("import torch"):
+        import_torch()
+        from headrace_workers.loading import load_engine
     return GenerationService(
         load_engine(source.folder, settings.engine, phases, fetch_weights), codec, link
     )

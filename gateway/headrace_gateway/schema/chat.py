@@ -94,7 +94,7 @@ class NamedTool(Shape):
 class JsonSchema(Shape):
     name: str = "answer"
     description: str | None = None
-    schema_: dict[str, Any] = Field({}, alias="schema")
+    schema_: dict[str, Any] = Field(default={}, alias="schema")
     strict: bool = False
 
 

@@ -1,10 +1,10 @@
 from collections.abc import Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from headrace_gateway import limits
-from headrace_gateway.schema.common import Alternatives, Chosen, TokenId
+from headrace_gateway.schema.common import Alternatives, Chosen, ModelRequest, TokenCount, TokenId
 
 _Some = Field(min_length=1, max_length=limits.PROMPTS)
 TokenIds = Annotated[list[TokenId], Field(min_length=1, fail_fast=True)]
@@ -36,3 +36,12 @@ class CompletionRequest(Chosen):
     max_tokens: int = Field(16, ge=0, lt=2**31)
     logprobs: Alternatives | None = None
     echo: bool = False
+
+
+class EmbeddingRequest(ModelRequest):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"truncate_prompt_tokens": ()}
+
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: TokenCount | None = None
+    truncate: bool = Field(False, description="Extension. Embed the start of a long input.")

@@ -1,6 +1,6 @@
 // Chooses a token for each row of float32 logits, without sorting. Oldest GPU: sm_75.
 //
-// A block takes a row, and changes it in place by the bias and the penalties. A token's "depth" is
+// A block takes a row, and changes it in place by bias, penalties and mask. A token's "depth" is
 // how far it lies below the best one, in nats after temperature and in fixed point. min_p, top_k
 // and top_p each become a greatest depth; the last two are found by three rounds of a histogram
 // over ten bits. The draw is an exponential race among the tokens left, on hashed noise. All sums
@@ -13,7 +13,7 @@ constexpr float PER_NAT = 1 << 25;
 constexpr u32 ABYSS = (1u << 30) - 1;  // 32 nats down: never drawn
 
 struct Draw {  // as sampling.py packs it
-  int position, slot, top_k, penalized, biased;
+  int position, mask_start, mask_words, slot, top_k, penalized, biased;
   u32 key[2];
   float temperature, top_p, min_p, presence, frequency, repetition;
 };
@@ -120,21 +120,22 @@ __device__ inline int race(const Draw& draw, const float* logits, float top) {
 // A row with NaN, +inf or nothing finite gets -1 in `chosen`, and 0 in `latest`.
 KERNEL(THREADS)
 sample(int* chosen, int* latest, float* all_logits, const Draw* draws, int* all_seen,
-       const float* all_biases) {
+       const float* all_biases, const u32* masks) {
   await_previous_kernel();
   const Draw draw = draws[blockIdx.x];
   float* logits = all_logits + i64(blockIdx.x) * VOCAB;
   int* seen = all_seen + i64(draw.slot) * VOCAB;
   const float* biases = all_biases + i64(draw.slot) * VOCAB;
 
-  if (draw.penalized || draw.biased) {
+  if (draw.penalized || draw.biased || draw.mask_words) {
     each_token(logits, [&](int token, float logit) {
       if (draw.biased) logit += biases[token];
       if (const int times = draw.penalized ? seen[token] : 0) {
         logit = logit > 0 ? logit / draw.repetition : logit * draw.repetition;
         if (times > 1) logit -= draw.presence + draw.frequency * (times / 2);
       }
-      logits[token] = logit;
+      const u32 word = token / 32 < draw.mask_words ? masks[draw.mask_start + token / 32] : 0;
+      logits[token] = !draw.mask_words || word >> token % 32 & 1 ? logit : -INF;
     });
     __syncthreads();
   }

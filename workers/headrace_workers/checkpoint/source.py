@@ -28,6 +28,7 @@ _SMALL_FILES = [
     *INDEXES,
 ]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "coreml/*"]
+_DENSE_MODULE = re.compile(r"\d+_Dense/model.safetensors")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -59,6 +60,10 @@ class Source:
             choose_weights(self.file_names, model)
             raise StartupError(f"{model} has no config.json. Copy it from the original model.")
 
+    @property
+    def makes_embeddings(self) -> bool:
+        return (self.folder / "modules.json").exists()  # which sentence-transformers writes
+
     @cached_property
     def file_names(self) -> list[str]:
         if self.on_hub and self._reachable:
@@ -78,7 +83,7 @@ class Source:
     def fetch_weights(self) -> None:
         """The hub's own library shows the progress, and resumes what was interrupted."""
         if self.on_hub and self._reachable:
-            names = self.weight_names
+            names = self.weight_names + [n for n in self.file_names if _DENSE_MODULE.fullmatch(n)]
             self.revision = self.folder.name  # the commit, lest the branch move meanwhile
             if not all((self.folder / name).exists() for name in names):
                 self._download(names)

@@ -1,6 +1,5 @@
 """The engine's loop: launch one step, then read the one before."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -19,9 +18,16 @@ class Results:
     prompt_logprobs: dict[Sequence, list[Logprobs]] = field(default_factory=dict)
 
 
+class Step(Protocol):
+    def draw(self) -> None:
+        """Queue the sampler. A constrained sequence's last token must be known by now."""
+
+    def wait(self) -> Results: ...
+
+
 class Runner(Protocol):
-    def launch(self, plan: list[Chunk]) -> Callable[[], Results]:
-        """Start a step, and return the function that waits for it."""
+    def launch(self, plan: list[Chunk]) -> Step:
+        """Queue a forward pass."""
 
 
 class BatchingEngine:
@@ -32,7 +38,7 @@ class BatchingEngine:
         self._runner = runner
         self._scheduler = Scheduler(limits, BlockPool(cache_blocks))
         self._sequences: dict[str, Sequence] = {}
-        self._in_flight: tuple[list[Chunk], Callable[[], Results]] | None = None
+        self._in_flight: tuple[list[Chunk], Step] | None = None
         self.load: Load = self._scheduler.load()
 
     @property
@@ -49,16 +55,23 @@ class BatchingEngine:
             self._scheduler.remove(sequence)
 
     def step(self) -> list[Output]:
-        plan = self._scheduler.schedule()
-        previous, self._in_flight = (
-            self._in_flight,
-            (plan, self._runner.launch(plan)) if plan else None,
-        )
+        previous, self._in_flight = self._in_flight, None
+        # With only idle work, running ahead would put a second step before the next live request.
+        runs_ahead = not (previous and self._scheduler.expects_live_work)
+        if plan := runs_ahead and self._scheduler.schedule():
+            self._in_flight = plan, self._runner.launch(plan)
+        step = self._in_flight[1] if self._in_flight else None
+
+        # A grammar's mask needs the previous token, so it is made while the forward pass runs.
+        masked = any(chunk.sequence.request.constraint for chunk in plan or ())
+        if step and not masked:
+            step.draw()
         outputs = []
         if previous:
-            chunks, wait = previous
-            results = wait()
-            outputs = [out for chunk in chunks if (out := self._settle(chunk, results))]
+            results = previous[1].wait()
+            outputs = [output for chunk in previous[0] if (output := self._settle(chunk, results))]
+        if step and masked:
+            step.draw()
         self.load = self._scheduler.load()
         return outputs
 
@@ -75,7 +88,9 @@ class BatchingEngine:
         output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
         finish: Finish | None = "length"
         if chunk.draws and (token := results.tokens[sequence]) < 0:
-            finish = "error"
+            finish, output.error = "error", "The model's logits were not finite."
+        elif chunk.draws and request.constraint and (error := request.constraint.advance(token)):
+            finish, output.error = "error", error
         elif chunk.draws:
             sequence.in_flight -= 1
             sequence.tokens.append(token)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 Finish = Literal["stop", "length", "error"]
-"""Why a request ended: an end token, its token limit, or logits that were not numbers."""
+"""Why a request ended: an end token, its token limit, or what `Output.error` says."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,16 @@ class Sampling:
     choice: int = 0
 
 
+class Constraint(Protocol):
+    """A grammar, at the point that a request's known tokens have reached."""
+
+    def allowed(self) -> bytes:
+        """Bit i is set if token i may come next. Its length is a multiple of 4."""
+
+    def advance(self, token: int) -> str | None:
+        """Returns the reason, if the grammar cannot go on."""
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: str
@@ -34,6 +44,8 @@ class Request:
     end_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside each token's own
     score_prompt: bool = False  # report logprobs for the prompt too, at the cost of prefix hits
+    constraint: Constraint | None = None
+    idle: bool = False  # runs in what other requests leave, and gives way to them
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +63,7 @@ class Output:
     id: str
     tokens: list[int]  # an end token is included
     finish: Finish | None = None
+    error: str | None = None
     cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
     logprobs: list[Logprobs] | None = None  # one for each of `tokens`
     prompt_logprobs: list[Logprobs] | None = None  # first output only; from prompt[1] on
@@ -68,10 +81,12 @@ class Limits:
 class Load:
     running: int
     waiting: int
-    backlog_tokens: int  # prompt tokens still to be computed
+    backlog_tokens: int  # prompt tokens of live requests still to be computed
     free_blocks: int  # includes cached blocks that nobody holds
     total_blocks: int
     preemptions: int  # since the start
+    idle_backlog_tokens: int
+    idle_blocks: int  # which live requests may take
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,13 +68,14 @@ class Sampler:
             values = upload(bits, self._device).view(torch.float32)
             self._state.biases[slot].zero_().index_add_(0, ids, values)
 
-    def prepare(self, chunks: list[Chunk]) -> torch.Tensor:
-        words = array("i")
+    def draw(self, logits: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
+        draws, masks = array("i"), array("i")
         for chunk in chunks:
-            draw = self._draws[chunk.sequence.slot]
-            draw[0] = chunk.end  # the position
-            words += draw
-        return upload(words, self._device)
-
-    def draw(self, logits: torch.Tensor, prepared: torch.Tensor) -> torch.Tensor:
-        return sample(logits, prepared, self._state)
+            draw, constraint = self._draws[chunk.sequence.slot], chunk.sequence.request.constraint
+            draw[:3] = array("i", (chunk.end, len(masks), 0))
+            if constraint and not chunk.void:
+                masks.frombytes(constraint.allowed())
+                draw[2] = len(masks) - draw[1]
+            draws += draw
+        words = upload(draws + masks, self._device)
+        return sample(logits, words[: len(draws)], self._state, words[len(draws) :])

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace_queue.jobs import Chat, Job, Text, TokenIds
-from headrace_workers.engine.interface import Limits, Request, Sampling
+from headrace_workers.engine.interface import Constraint, Limits, Request, Sampling
 from headrace_workers.errors import BadRequest
+from headrace_workers.text.answer_parser import Expectation
+from headrace_workers.text.chat import RenderedChat, render_chat
+from headrace_workers.text.grammar import Grammars
 from headrace_workers.text.template import find_templates
 from headrace_workers.text.transcript import Transcript
 from headrace_workers.text.vocabulary import Vocabulary
@@ -29,12 +32,19 @@ class Codec:
     ) -> None:
         self.vocabulary = Vocabulary(folder)
         self.templates = find_templates(folder, self.vocabulary, template)
+        self.grammars = Grammars(self.vocabulary)
         self._max_input_tokens = max_input_tokens
 
     def prepare(self, job: Job, request_id: str, limits: Limits) -> Prepared:
         settings = job.settings
         field = job.field_names.get("prompt", "prompt")
-        prompt = self._prompt_ids(job, field, limits)
+        chat = None
+        if isinstance(job.prompt, Chat):
+            effort_field = job.field_names.get("effort", "reasoning_effort")
+            chat = render_chat(
+                job.prompt, job.created, self.templates, self.vocabulary, effort_field
+            )
+        prompt = self._prompt_ids(job, chat, field, limits)
         if not prompt:
             raise BadRequest("The prompt is empty. Give at least one token.", field)
         check_ids(prompt, limits.vocab_size, field)
@@ -59,37 +69,47 @@ class Codec:
             end_tokens=frozenset() if settings.ignore_eos else self.vocabulary.end_tokens,
             logprobs=settings.logprobs,
             score_prompt=settings.echo and settings.logprobs is not None and not job.delivered,
+            constraint=self._constraint(job, chat),
+            idle=job.idle,
         )
-        return Prepared(request, Transcript(job, request, self.vocabulary))
+        expected = chat.expected if chat else Expectation()
+        return Prepared(request, Transcript(job, request, self.vocabulary, expected))
 
-    def _prompt_ids(self, job: Job, field: str, limits: Limits) -> list[int]:
+    def _prompt_ids(
+        self, job: Job, chat: RenderedChat | None, field: str, limits: Limits
+    ) -> list[int]:
+        if chat:
+            check_size(chat.text, limits.max_total_tokens, field)
+            return self.vocabulary.encode_rendered(chat.text)
         match job.prompt:
             case TokenIds(ids):
                 return ids
             case Text(text):
                 check_size(text, limits.max_total_tokens, field)
                 return self.vocabulary.encode(text, add_special_tokens=True)
-            case Chat() as chat:
-                text = self._render(chat, job.created)
-                check_size(text, limits.max_total_tokens, field)
-                return self.vocabulary.encode_rendered(text)
         raise BadRequest(
             "This model generates text and makes no embeddings. Use an embedding model.", "model"
         )
 
-    def _render(self, chat: Chat, created: int) -> str:
-        if not (template := self.templates.get("default")):
+    def _constraint(self, job: Job, chat: RenderedChat | None) -> Constraint | None:
+        if not (chat and isinstance(job.prompt, Chat)):
+            return None
+        required, schema = job.prompt.tool_choice == "required", job.prompt.schema_json
+        if not (schema or required or any(function.get("strict") for function in chat.functions)):
+            return None
+        if job.settings.ignore_eos:
             raise BadRequest(
-                "This model has no chat template. Use /v1/completions, or start its worker with "
-                "--chat-template FILE.",
-                "model",
+                "A grammar ends its answer, so ignore_eos cannot hold. Leave it out.", "ignore_eos"
             )
-        if chat.tools_json != b"[]" or chat.schema_json:
-            field = "response_format" if chat.schema_json else "tools"
-            raise BadRequest(f"{field} is not supported. Leave it out.", field)
-        disarm = self.vocabulary.disarm
-        messages, values = json.loads(chat.messages_json), json.loads(chat.template_values_json)
-        return template.render(disarm(messages), created, disarm(values))
+        field = job.field_names.get("schema", "response_format")
+        return self.grammars.constraint(
+            chat.expected,
+            json.loads(schema) if schema else None,
+            chat.functions,
+            required,
+            job.delivered,
+            field,
+        )
 
     def _max_tokens(self, job: Job, length: int, field: str, limits: Limits) -> int:
         wanted, total = job.settings.max_tokens, limits.max_total_tokens
@@ -117,7 +137,9 @@ class Codec:
 def check_ids(ids: Iterable[int], size: int, field: str) -> None:
     if (highest := max(ids, default=0)) >= size:
         raise BadRequest(
-            f"{field} holds the token id {highest}, and this model's end at {size - 1}.", field
+            f"{field} holds the token id {highest}, and this model's end at {size - 1}. Send "
+            "text, or ids from this model's tokenizer.",
+            field,
         )
 
 

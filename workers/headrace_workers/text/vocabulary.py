@@ -21,9 +21,9 @@ _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
         self.settings = Config.read_if_present(folder / "tokenizer_config.json")
-        self.description = _read_description(folder)
+        description = _read_description(folder)
         try:
-            self._tokenizer = Tokenizer.from_str(json.dumps(self.description))
+            self._tokenizer = Tokenizer.from_str(json.dumps(description))
         except Exception as error:  # the library raises nothing narrower
             raise StartupError(
                 f"{folder / 'tokenizer.json'} is not a tokenizer that can be loaded ({error}). "
@@ -48,7 +48,7 @@ class Vocabulary:
         }
         self.end_tokens = self._find_end_tokens(folder)
 
-        decoder = json.dumps(self.description.get("decoder"))
+        decoder = json.dumps(description.get("decoder"))
         self._byte_level = '"ByteLevel"' in decoder
         self.adds_space = '"Strip"' in decoder or '"Metaspace"' in decoder  # before the first word
         self._pieces: dict[int, bytes] = {}
@@ -57,6 +57,9 @@ class Vocabulary:
     @cached_property
     def size(self) -> int:
         return int(self._tokenizer.get_vocab_size())
+
+    def as_json(self) -> str:
+        return str(self._tokenizer.to_str())
 
     def id_of(self, spelling: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(spelling)
@@ -118,7 +121,7 @@ class Vocabulary:
 
     @cached_property
     def _plain(self) -> Any:
-        plain = Tokenizer.from_str(self._tokenizer.to_str())
+        plain = Tokenizer.from_str(self.as_json())
         plain.add_special_tokens(
             [AddedToken(s, special=True, normalized=False) for s in self.special.values()]
         )

@@ -1,0 +1,139 @@
+"""A batch's input file: JSONL as people really save it, read a part at a time."""
+
+import asyncio
+import codecs
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any
+
+from headrace_gateway import limits
+from headrace_gateway.body import parse_json
+from headrace_gateway.errors import ApiError
+
+_MOST_ERRORS = 100
+
+
+@dataclass(frozen=True)
+class Line:
+    custom_id: str
+    body: dict[str, Any]
+
+
+@dataclass
+class Findings:
+    total: int = 0
+    errors: list[dict[str, Any]] = field(default_factory=list)
+    served_models: set[str] = field(default_factory=set)
+
+    def add(self, error: ApiError, number: int | None = None) -> None:
+        message = f"Line {number}: {error.detail}" if number else error.detail
+        self.errors.append(
+            {"code": error.code, "message": message, "param": error.param, "line": number}
+        )
+
+
+async def numbered_lines(parts: AsyncIterator[bytes]) -> AsyncIterator[tuple[int, bytes]]:
+    """Each line that is not blank, in UTF-8, with the number that an editor would show."""
+    number, pending = 0, b""
+    async for part in _as_utf8(parts):
+        *lines, pending = (pending + part).splitlines(keepends=True) or [b""]
+        if len(pending) > limits.BODY_BYTES + 2:  # keep only enough for it to be refused
+            pending = pending[: limits.BODY_BYTES + 1] + pending[len(pending.rstrip(b"\r\n")) :]
+        for line in lines:
+            number += 1
+            if text := _trimmed(line):
+                yield number, text
+            if number % 256 == 0:
+                await asyncio.sleep(0)  # live streams share this loop
+    if text := _trimmed(pending):
+        yield number + 1, text
+
+
+def _trimmed(line: bytes) -> bytes:
+    """Files that were joined have marks of byte order within, and DOS ends a file with Ctrl-Z."""
+    return (
+        line
+        if len(line) > limits.BODY_BYTES
+        else line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a")
+    )
+
+
+async def _as_utf8(parts: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    decoder, first = None, True
+    async for part in parts:
+        if first and not (encoding := json.detect_encoding(part)).startswith("utf-8"):
+            decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
+        first = False
+        yield decoder.decode(part).encode(errors="surrogatepass") if decoder else part
+
+
+def read_line(text: bytes, endpoint: str) -> Line:
+    def fault(message: str, param: str | None, code: str = "invalid_request") -> ApiError:
+        return ApiError(400, message, param, code)
+
+    if len(text) > limits.BODY_BYTES:
+        raise fault(f"It is longer than {limits.BODY_BYTES:,} bytes.", None, "too_large")
+    line = parse_json(text, "It")
+    if not isinstance(line, dict):
+        raise fault("It must be one JSON object, with custom_id, method, url and body.", None)
+    if not isinstance(line.get("custom_id"), str) or not line["custom_id"]:
+        raise fault("custom_id must be a string that is not empty.", "custom_id")
+    if line.get("method") != "POST":
+        raise fault('method must be "POST".', "method")
+    if line.get("url") != endpoint:
+        raise fault(f"url must be the batch's endpoint, {endpoint}.", "url", "mismatched_endpoint")
+    if not isinstance(line.get("body"), dict):
+        raise fault("body must be a JSON object.", "body")
+    return Line(line["custom_id"], line["body"])
+
+
+async def validate(
+    parts: AsyncIterator[bytes], endpoint: str, find_model: Callable[[str], Awaitable[object]]
+) -> Findings:
+    """A line that is not a request fails the batch. A bad request fails later, and alone."""
+    findings, first_seen = Findings(), dict[bytes, int]()
+    named: dict[str, int] = {}
+    async for number, text in numbered_lines(parts):
+        findings.total += 1
+        try:
+            if findings.total > limits.BATCH_LINES:
+                raise ApiError(
+                    400,
+                    f"A batch holds at most {limits.BATCH_LINES:,} requests. Split the file.",
+                    code="too_many_lines",
+                )
+            line = read_line(text, endpoint)
+            if (
+                earlier := first_seen.setdefault(
+                    blake2b(line.custom_id.encode(), digest_size=12).digest(), number
+                )
+            ) != number:
+                raise ApiError(
+                    400,
+                    f"Its custom_id is that of line {earlier}.",
+                    "custom_id",
+                    "duplicate_custom_id",
+                )
+            if isinstance(model := line.body.get("model"), str) and len(named) < _MOST_ERRORS:
+                named.setdefault(model, number)
+        except ApiError as error:
+            findings.add(error, number)
+            if len(findings.errors) == _MOST_ERRORS or findings.total > limits.BATCH_LINES:
+                return findings
+
+    unknown = Findings()
+    for model, number in named.items():
+        try:
+            await find_model(model)
+            findings.served_models.add(model)
+        except ApiError as error:
+            if error.status_code != 404:
+                raise
+            unknown.add(error, number)
+    if not findings.served_models:
+        findings.errors += unknown.errors
+    if not findings.total:
+        findings.add(ApiError(400, "The file holds no requests.", code="empty_file"))
+    return findings

@@ -1,0 +1,162 @@
+"""Taking one batch from wherever it stands to its end. Any step may be done twice."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from headrace_gateway.api.files import file_body
+from headrace_gateway.batching.answering import answer, result
+from headrace_gateway.batching.lines import Line, numbered_lines, read_line, validate
+from headrace_gateway.reply import encode
+from headrace_gateway.state import Gateway
+from headrace_queue.storage.batches import StoredBatch
+from headrace_queue.storage.store import ContentGone, Record
+
+log = logging.getLogger(__name__)
+
+# The window of lines that are queued or running. A long line counts for more than one.
+_WINDOW_LINES = 512
+_LINE_BYTES = 64 << 10
+_WRITE_EVERY_S = 0.1
+_GROUP = 500  # results in one write
+
+
+class BatchRun:
+    def __init__(self, gateway: Gateway, batch: StoredBatch) -> None:
+        self._gateway, self._batch = gateway, batch
+        self._endpoint: str = batch.record.body["endpoint"]
+        self._results: list[tuple[int, str, bytes]] = []
+
+    async def to_its_end(self) -> None:
+        batch = self._batch
+        while await batch.is_running():
+            state = await batch.state()
+            try:
+                if state["status"] == "finalizing":
+                    await self._finalize(state)
+                elif "total" not in state:
+                    await self._validate()
+                elif sum(int(state.get(k, 0)) for k in ("completed", "failed")) >= int(
+                    state["total"]
+                ):
+                    await batch.move(
+                        [state["status"]],
+                        {"status": "finalizing", "finalizing_at": int(time.time())},
+                    )
+                elif state["status"] == "cancelling":
+                    await self._give_up(
+                        "batch_cancelled", "The batch was cancelled before this request ran."
+                    )
+                elif time.time() > batch.record.body["expires_at"]:
+                    await batch.move(["in_progress"], {"ran_out": 1})
+                    await self._give_up(
+                        "batch_expired", "The batch's 24 hours ended before this request ran."
+                    )
+                else:
+                    await self._run_lines(msgspec.json.decode(state["models"]))
+            except* (ContentGone, UnicodeDecodeError) as errors:
+                problem = {
+                    "code": "unreadable_file",
+                    "message": str(errors.exceptions[0]),
+                    "param": None,
+                    "line": None,
+                }
+                fields = {"status": "finalizing", "errors": encode([problem])}
+                await batch.move(["validating", "in_progress", "cancelling"], fields)
+        await StoredBatch.retire(batch.store, batch.id)
+
+    def _input(self) -> AsyncIterator[bytes]:
+        return self._batch.store.content(msgspec.convert(self._batch.record.extra["input"], Record))
+
+    async def _validate(self) -> None:
+        batch = self._batch
+        findings = await validate(self._input(), self._endpoint, self._gateway.find_model)
+        if findings.errors:
+            await batch.move(
+                ["validating", "cancelling"],
+                {"status": "finalizing", "errors": encode(findings.errors)},
+            )
+            return
+        found = {"total": findings.total, "models": encode(sorted(findings.served_models))}
+        if not await batch.move(
+            ["validating"], found | {"status": "in_progress", "in_progress_at": int(time.time())}
+        ):
+            await batch.move(["cancelling"], found)
+
+    async def _unanswered(self) -> AsyncIterator[tuple[int, int, Line]]:
+        """Each line's index, size and content."""
+        done, index = await self._batch.done_lines(), -1
+        async for _, text in numbered_lines(self._input()):
+            index += 1
+            if index // 8 >= len(done) or not done[index // 8] & 0x80 >> index % 8:
+                yield index, len(text), read_line(text, self._endpoint)
+
+    async def _run_lines(self, models: list[str]) -> None:
+        """Returns when all are answered, or the batch is cancelled or out of time."""
+        batch, window = self._batch, asyncio.Semaphore(_WINDOW_LINES)
+
+        async def one(index: int, places: int, line: Line) -> None:
+            self._results.append(
+                (
+                    index,
+                    *await answer(self._gateway, batch.store.owner, self._endpoint, models, line),
+                )
+            )
+            for _ in range(places):
+                window.release()
+
+        async def all_lines() -> None:
+            async with asyncio.TaskGroup() as lines:
+                async for index, size, line in self._unanswered():
+                    for _ in range(places := 1 + size // _LINE_BYTES):
+                        await window.acquire()
+                    lines.create_task(one(index, places, line))
+                    await asyncio.sleep(0)  # live streams share this loop
+
+        async with asyncio.TaskGroup() as group:
+            answering = group.create_task(all_lines())
+            while not answering.done():
+                await asyncio.wait([answering], timeout=_WRITE_EVERY_S)
+                await self._write_results()
+                if (await batch.state()).get(
+                    "status"
+                ) != "in_progress" or time.time() > batch.record.body["expires_at"]:
+                    answering.cancel()
+        await self._write_results()
+
+    async def _give_up(self, code: str, message: str) -> None:
+        async for index, _, line in self._unanswered():
+            self._results.append(
+                (index, "failed", result(line, error={"code": code, "message": message}))
+            )
+            if len(self._results) >= _GROUP:
+                await self._write_results()
+        await self._write_results()
+
+    async def _write_results(self) -> None:
+        while group := self._results[:_GROUP]:
+            await self._batch.record_results(group)
+            del self._results[: len(group)]
+
+    async def _finalize(self, state: dict[str, str]) -> None:
+        batch, now = self._batch, int(time.time())
+        files = {}
+        for kind, name in (("completed", "output"), ("failed", "error")):
+            if lines := int(state.get(kind, 0)):
+                id, expires_at = batch.file_id(kind), now + batch.record.extra["output_lifetime_s"]
+                body = file_body(
+                    id,
+                    f"{batch.id}_{name}.jsonl",
+                    "batch_output",
+                    int(state[f"{kind}_bytes"]),
+                    expires_at,
+                )
+                await batch.publish_file(body, lines)
+                files[f"{kind}_file"] = id
+        endings = {"errors": "failed", "cancelling_at": "cancelled", "ran_out": "expired"}
+        status = next((ending for sign, ending in endings.items() if sign in state), "completed")
+        await batch.move(["finalizing"], {**files, "status": status, f"{status}_at": now})
+        log.info("Batch %s is %s.", batch.id, status)

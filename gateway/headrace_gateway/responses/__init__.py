@@ -1,0 +1,1 @@
+"""The Responses API, as a translation onto the same job as chat."""

@@ -1,0 +1,190 @@
+"""A response, built item by item from a job's entries, with the events that tell of each step."""
+
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Any
+
+from headrace_gateway.api.chat import logprob_list
+from headrace_gateway.errors import ApiError
+from headrace_gateway.generation import Usage
+from headrace_gateway.reply import encode
+from headrace_gateway.schema.responses import ResponseRequest
+from headrace_queue.messages import CallDelta, Tokens
+
+Json = dict[str, Any]
+
+_ECHOED = {
+    "model",
+    "instructions",
+    "previous_response_id",
+    "max_output_tokens",
+    "temperature",
+    "top_p",
+    "top_logprobs",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "metadata",
+    "store",
+    "service_tier",
+    "reasoning",
+}
+_PART_KINDS = {"message": "output_text", "reasoning": "reasoning_text"}
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(16)}"
+
+
+class ResponseBuilder:
+    """A Presenter and a Streamer. `keep` stores the finished response, and may amend it."""
+
+    def __init__(self, request: ResponseRequest, keep: Callable[[Json], Awaitable[None]]) -> None:
+        self._keep, self._numbers = keep, count()
+        self._events: list[bytes] = []
+        self._item: Json | None = None  # the one that is open
+        self._pieces: list[str] = []
+        self._logprobs: list[Json] = []
+        self._cut_short = False
+        self.response: Json = request.model_dump(include=_ECHOED) | {
+            "id": new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "text": {"format": request.text.format.model_dump(by_alias=True, exclude_unset=True)},
+            "truncation": "disabled",
+            "background": False,
+        }
+
+    async def whole(self, choices: list[Tokens], usage: Usage) -> object:
+        self.chunk(0, choices[0])
+        await self.closing(usage)
+        return self.response
+
+    def opening(self) -> bytes:
+        for kind in ("created", "in_progress"):
+            self._emit(kind, response=self.response)
+        return self._taken()
+
+    def chunk(self, index: int, entry: Tokens) -> bytes:
+        if entry.reasoning:
+            self._add_text("reasoning", entry.reasoning)
+        logprobs = logprob_list(entry.logprobs or ())
+        self._logprobs += logprobs
+        if entry.text:
+            self._add_text("message", entry.text, logprobs=logprobs)
+        for call in sorted(entry.calls or (), key=lambda call: call.index):
+            self._add_call(call)
+        self._cut_short = entry.finish == "length"
+        return self._taken()
+
+    async def closing(self, usage: Usage) -> bytes:
+        if not self.response["output"]:
+            self._open_text("message")
+        status = "incomplete" if self._cut_short else "completed"
+        self._close_item(status)
+        self.response |= {
+            "status": status,
+            "completed_at": None if self._cut_short else int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if self._cut_short else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+        await self._keep(self.response)
+        self._emit(status, response=self.response)
+        return self._taken()
+
+    def failure(self, error: ApiError) -> bytes:
+        self._close_item("incomplete")
+        self.response |= {
+            "status": "failed",
+            "error": {"code": "server_error", "message": error.detail},
+        }
+        self._emit("failed", response=self.response)
+        return self._taken()
+
+    def _add_text(self, kind: str, text: str, **extras: object) -> None:
+        if not self._item or self._item["type"] != kind:
+            self._open_text(kind)
+        self._pieces.append(text)
+        self._emit_of_item(f"{_PART_KINDS[kind]}.delta", content_index=0, delta=text, **extras)
+
+    def _open_text(self, kind: str) -> None:
+        own = (
+            {"id": new_id("msg"), "role": "assistant"}
+            if kind == "message"
+            else {"id": new_id("rs"), "summary": []}
+        )
+        self._open_item({"type": kind, **own, "content": []})
+        self._emit_of_item("content_part.added", content_index=0, part=_part(kind, "", []))
+
+    def _add_call(self, call: CallDelta) -> None:
+        if call.id:
+            self._open_item(
+                {
+                    "type": "function_call",
+                    "id": new_id("fc"),
+                    "call_id": call.id,
+                    "name": call.name,
+                    "arguments": "",
+                }
+            )
+        if call.arguments:
+            self._pieces.append(call.arguments)
+            self._emit_of_item("function_call_arguments.delta", delta=call.arguments)
+
+    def _open_item(self, item: Json) -> None:
+        self._close_item("completed")
+        self._item = item | {"status": "in_progress"}
+        self.response["output"].append(self._item)
+        self._emit(
+            "output_item.added", output_index=len(self.response["output"]) - 1, item=self._item
+        )
+
+    def _close_item(self, status: str) -> None:
+        if not (item := self._item):
+            return
+        text, kind = "".join(self._pieces), item["type"]
+        if kind == "function_call":
+            item["arguments"] = text
+            self._emit_of_item("function_call_arguments.done", name=item["name"], arguments=text)
+        else:
+            item["content"] = [part := _part(kind, text, self._logprobs)]
+            self._emit_of_item(
+                f"{part['type']}.done", content_index=0, text=text, logprobs=self._logprobs
+            )
+            self._emit_of_item("content_part.done", content_index=0, part=part)
+            self._logprobs = [] if kind == "message" else self._logprobs
+        item["status"] = status
+        self._emit("output_item.done", output_index=len(self.response["output"]) - 1, item=item)
+        self._item, self._pieces = None, []
+
+    def _emit_of_item(self, kind: str, **fields: object) -> None:
+        output = self.response["output"]
+        self._emit(kind, item_id=output[-1]["id"], output_index=len(output) - 1, **fields)
+
+    def _emit(self, kind: str, **fields: object) -> None:
+        event = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        self._events.append(b"event: response.%b\ndata: %b\n\n" % (kind.encode(), encode(event)))
+
+    def _taken(self) -> bytes:
+        events, self._events = self._events, []
+        return b"".join(events)
+
+
+def _part(kind: str, text: str, logprobs: list[Json]) -> Json:
+    part = {"type": _PART_KINDS[kind], "text": text}
+    return part | {"annotations": [], "logprobs": logprobs} if kind == "message" else part

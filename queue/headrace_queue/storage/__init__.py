@@ -1,0 +1,1 @@
+"""Files, batches and responses: the only data that is meant to last. See docs/storage.md."""

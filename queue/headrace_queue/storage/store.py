@@ -1,0 +1,164 @@
+"""Stored records and file contents. Each belongs to one key, expires, and counts towards a cap."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+from redis.asyncio import Redis
+
+FORMAT = 1
+
+_READ_BYTES = 1 << 20
+_UPLOAD_TTL_S = 3600  # of a file whose gateway died while receiving it
+
+# KEYS: sizes, expiries. ARGV: id, bytes, expiry, now, cap. 0 bytes strikes the id out.
+_ACCOUNT = """
+local function forget(id)
+  local size = redis.call('HGET', KEYS[1], id) or 0
+  redis.call('HINCRBY', KEYS[1], 'total', string.format('%d', 0 - size))
+  redis.call('HDEL', KEYS[1], id)
+  redis.call('ZREM', KEYS[2], id)
+end
+for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], 0, ARGV[4], 'LIMIT', 0, 1000)) do
+  forget(id)
+end
+forget(ARGV[1])
+local size, cap = tonumber(ARGV[2]), tonumber(ARGV[5])
+local fits = cap < 0 or redis.call('HGET', KEYS[1], 'total') + size <= cap
+if size > 0 and fits then
+  redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+  redis.call('HINCRBY', KEYS[1], 'total', ARGV[2])
+  redis.call('ZADD', KEYS[2], ARGV[3], ARGV[1])
+end
+local last = redis.call('ZRANGE', KEYS[2], -1, -1, 'WITHSCORES')[2]
+for _, key in ipairs(KEYS) do redis.call('EXPIREAT', key, last or 1) end
+return fits and 1 or 0
+"""
+
+
+class StorageFull(Exception):
+    pass
+
+
+class ContentGone(Exception):
+    pass
+
+
+class NewerFormat(Exception):
+    pass
+
+
+class Record(msgspec.Struct):
+    body: dict[str, Any]  # as the API shows it
+    extra: dict[str, Any] = {}
+    format: int = FORMAT
+
+
+def sortable_id(prefix: str) -> str:
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+
+
+def decode(stored: bytes) -> Record:
+    if (found := msgspec.json.decode(stored)["format"]) > FORMAT:
+        raise NewerFormat(
+            f"This was stored in format {found}, and this gateway reads {FORMAT}. Upgrade it."
+        )
+    return msgspec.json.decode(stored, type=Record)
+
+
+class Store:
+    """One owner's data. A `kind` is file, batch or response."""
+
+    def __init__(self, redis: Redis, owner: str, cap_bytes: int, retention_s: int) -> None:
+        self.redis: Any = redis
+        self.owner, self.retention_s = owner, retention_s
+        self._cap_bytes = cap_bytes
+
+    def key(self, *parts: str) -> str:
+        """An id from a client may hold any character, so its colons are escaped."""
+        return ":".join(
+            ["hrs", *(p.replace("%", "%25").replace(":", "%3A") for p in (self.owner, *parts))]
+        )
+
+    async def account(self, id: str, size: int, expires_at: int, capped: bool = True) -> None:
+        ledger = self.key("sizes"), self.key("expiries")
+        cap = self._cap_bytes if capped else -1
+        if not await self.redis.eval(
+            _ACCOUNT, 2, *ledger, id, size, expires_at, int(time.time()), cap
+        ):
+            raise StorageFull(
+                f"Storing {size:,} bytes would take this key over its cap of {self._cap_bytes:,}. "
+                "Delete files or responses, or raise --storage-cap-mb."
+            )
+
+    def write(
+        self, pipe: Any, kind: str, record: Record, expires_at: int, listed: bool = True
+    ) -> None:
+        id = record.body["id"]
+        pipe.set(self.key(kind, id), msgspec.json.encode(record), exat=expires_at)
+        if listed:
+            pipe.zadd(self.key(kind), {id: 0})
+            pipe.expire(self.key(kind), max(self.retention_s, expires_at - int(time.time())))
+
+    async def put(self, kind: str, record: Record) -> None:
+        """For a record that has no content and is in no list."""
+        expires_at = int(time.time()) + self.retention_s
+        await self.account(record.body["id"], len(msgspec.json.encode(record)), expires_at)
+        self.write(pipe := self.redis.pipeline(), kind, record, expires_at, listed=False)
+        await pipe.execute()
+
+    async def get(self, kind: str, id: str) -> Record | None:
+        stored = await self.redis.get(self.key(kind, id))
+        return decode(stored) if stored else None
+
+    async def delete(self, kind: str, id: str) -> bool:
+        pipe = self.redis.pipeline().delete(self.key(kind, id))
+        existed, *_ = (
+            await pipe.unlink(self.key(kind, id, "content")).zrem(self.key(kind), id).execute()
+        )
+        if existed:
+            await self.account(id, 0, 0, capped=False)
+        return bool(existed)
+
+    async def each(self, kind: str, after: str | None, newest_first: bool) -> AsyncIterator[Record]:
+        """An id begins with its time, so a listing can go on `after` one that has been deleted."""
+        listed = await self.redis.zrange(self.key(kind), 0, -1, desc=newest_first)
+        for id in map(bytes.decode, listed):
+            if after and (id >= after if newest_first else id <= after):
+                continue
+            if record := await self.get(kind, id):
+                yield record
+            else:
+                await self.redis.zrem(self.key(kind), id)
+
+    async def put_file(self, body: dict[str, Any], parts: AsyncIterator[bytes]) -> None:
+        id, content, count = body["id"], self.key("file", body["id"], "content"), 0
+        await self.account(id, max(body["bytes"], 1), int(time.time()) + _UPLOAD_TTL_S)
+        async for part in parts:
+            count, _ = (
+                await self.redis.pipeline()
+                .rpush(content, part)
+                .expire(content, _UPLOAD_TTL_S)
+                .execute()
+            )
+        await self.account(id, max(body["bytes"], 1), body["expires_at"], capped=False)
+        self.write_file(pipe := self.redis.pipeline(), body, count)
+        await pipe.execute()
+
+    def write_file(self, pipe: Any, body: dict[str, Any], parts: int) -> None:
+        self.write(pipe, "file", Record(body, {"parts": parts}), body["expires_at"])
+        pipe.expireat(self.key("file", body["id"], "content"), body["expires_at"])
+
+    async def content(self, file: Record) -> AsyncIterator[bytes]:
+        """About a megabyte at a time."""
+        id, parts = file.body["id"], file.extra["parts"]
+        step = max(1, _READ_BYTES * parts // max(file.body["bytes"], 1))
+        for first in range(0, parts, step):
+            found = await self.redis.lrange(
+                self.key("file", id, "content"), first, first + step - 1
+            )
+            if len(found) < min(step, parts - first):
+                raise ContentGone(f"The content of {id} is no longer in Redis.")
+            yield b"".join(found)

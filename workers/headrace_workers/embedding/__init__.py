@@ -1,0 +1,1 @@
+"""Embeddings, from encoders laid out as sentence-transformers lays them out."""

@@ -1,4 +1,4 @@
-"""On the 8B checkpoint: what a JSON schema costs at 32 clients, and what a batch costs live requests.
+"""On the 8B checkpoint: a JSON schema's cost at 32 clients, and a batch's cost to live requests.
 
     python -m benchmarks.features FOLDER
 

@@ -113,7 +113,7 @@ def translate(request: Request, error: Exception) -> ApiError:
             "Redis is out of memory. Delete stored files, or raise its maxmemory.",
             code="storage_full",
         )
-    if isinstance(error, redis.RedisError):
+    if isinstance(error, redis.RedisError | TimeoutError):
         return redis_unreachable()
     return ApiError(
         500, f"The gateway failed with {type(error).__name__}. Its log has the details."
@@ -132,6 +132,7 @@ def handle_errors(app: FastAPI) -> None:
         StorageFull,
         NewerFormat,
         redis.RedisError,
+        TimeoutError,
         Exception,
     ):
         app.add_exception_handler(kind, respond)

@@ -31,7 +31,7 @@ class Order:
     created: int = field(default_factory=lambda: int(time.time()))
 
 
-@dataclass(slots=True)
+@dataclass
 class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -102,7 +102,7 @@ class Reply(Response):
                 choices = await generation.choices()
             return json_response(await self._presenter.whole(choices, generation.usage))
         finally:
-            scope["state"]["usage"] = {"model": self._order.model} | asdict(generation.usage)
+            scope["state"]["usage"] = {"model": self._order.model} | vars(generation.usage)
 
 
 async def _stream(generation: Generation, streamer: Streamer, scope: Scope, send: Send) -> bytes:

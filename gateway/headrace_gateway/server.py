@@ -37,6 +37,7 @@ class GatewayServer(uvicorn.Server):
                 log_level="warning",
                 access_log=False,
                 server_header=False,
+                proxy_headers=False,
                 backlog=4096,
                 timeout_keep_alive=75,  # longer than clients and load balancers keep theirs
                 timeout_graceful_shutdown=1,

@@ -26,7 +26,7 @@ class Gateway:
         self.dispatcher = Dispatcher(
             settings.redis_url, settings.queue_timeout_s, settings.max_queued, settings.models
         )
-        self.quotas = Quotas(self.dispatcher.redis, self.dispatcher.pool.now_s)
+        self.quotas = Quotas(settings.redis_url, self.dispatcher.pool.now_s)
         self.metrics = Metrics(self.dispatcher)
         self.storage = Storage(settings)
         self.new_batch = asyncio.Event()

@@ -41,7 +41,7 @@ class Dispatcher:
         self.resumed: Counter[tuple[str, str]] = Counter()  # by model and reason
         self._queue_timeout_s, self._max_queued = queue_timeout_s, max_queued
         self._flights: dict[str, Flight] = {}
-        self._outbox = Outbox(self.redis, self.outage, queue_timeout_s + 10, self._check_depth)
+        self._outbox = Outbox(url, self.outage, queue_timeout_s + 10, self._check_depth)
         self._channel = keys.gateway_channel(self.id)
         self._subscription = Subscription(url, self._channel, self.outage, self._receive)
         self._decode = msgspec.msgpack.Decoder(Report | Ping).decode
@@ -58,7 +58,7 @@ class Dispatcher:
             tasks = [group.create_task(loop) for loop in loops]
             await self.next_tick()
             yield
-            await self._outbox.flush()
+            await asyncio.sleep(0.05)  # for the last drops to leave
             for task in tasks:
                 task.cancel()
         await self.redis.aclose()

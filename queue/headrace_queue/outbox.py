@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable
 
 import msgspec
-from redis.asyncio import Redis
 
 from headrace_queue import keys
 from headrace_queue.connection import REDIS_ERRORS
 from headrace_queue.flight import Flight
 from headrace_queue.messages import Drop
 from headrace_queue.outages import Outage
+from headrace_queue.transactions import Command, Transactions
 
 _RESERVED_TTL_MS = 5000
 
@@ -22,14 +22,14 @@ class Outbox:
 
     def __init__(
         self,
-        redis: Redis,
+        url: str,
         outage: Outage,
         payload_ttl_s: float,
         on_depth: Callable[[Flight, int], None],
     ) -> None:
-        self._redis, self._outage, self._on_depth = redis, outage, on_depth
+        self._redis, self._outage, self._on_depth = Transactions(url), outage, on_depth
         self._payload_ttl_ms = int(1000 * payload_ttl_s)
-        self._commands: list[tuple[str | bytes | int | float, ...]] = []
+        self._commands: list[Command] = []
         self._depth_checks: list[tuple[int, Flight]] = []
         self._drops: dict[str, set[str]] = defaultdict(set)
         self._encode = msgspec.msgpack.Encoder().encode
@@ -65,19 +65,19 @@ class Outbox:
     async def run(self) -> None:
         while True:
             await self._pending.wait()
-            await self.flush()
+            await self._flush()
 
-    async def flush(self) -> None:
+    async def _flush(self) -> None:
         self._pending.clear()
-        pipe = self._redis.pipeline(transaction=True)
-        for command in self._commands:
-            pipe.execute_command(*command)
+        commands = self._commands
         for worker, members in self._drops.items():
-            pipe.publish(keys.worker_channel(worker), self._encode(Drop(list(members))))
+            commands.append(
+                ("PUBLISH", keys.worker_channel(worker), self._encode(Drop(list(members))))
+            )
         checks, self._depth_checks, self._commands = self._depth_checks, [], []
         self._drops.clear()
         try:
-            replies = await pipe.execute()
+            replies = await self._redis.run(commands)
         except REDIS_ERRORS as error:
             self._outage.began(error)
             return

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from redis.asyncio import Redis
-
 from headrace_queue.connection import REDIS_ERRORS
+from headrace_queue.transactions import Command, Transactions
 
 _WINDOW_MS = 60_000  # it opens at a key's first use
 _LEASE_S = 5.0
@@ -49,8 +48,8 @@ class Admission:
 class Quotas:
     """One task does all the talking, so a burst of requests costs one round trip."""
 
-    def __init__(self, redis: Redis, now_s: Callable[[], float]) -> None:
-        self._redis, self._now_s = redis, now_s
+    def __init__(self, url: str, now_s: Callable[[], float]) -> None:
+        self._redis, self._now_s = Transactions(url), now_s
         self._asking: list[tuple[str, Quota, str, asyncio.Future[Admission]]] = []
         self._open: dict[str, set[str]] = defaultdict(set)
         self._closed: dict[str, set[str]] = defaultdict(set)
@@ -81,13 +80,12 @@ class Quotas:
                     await self._changed.wait()
             self._changed.clear()
             asking, self._asking = [asked for asked in self._asking if not asked[-1].done()], []
-            pipe = self._redis.pipeline()
-            self._write_changes(pipe)  # first, so that a request that has ended is not counted
-            skipped = len(pipe)
-            for name, quota, request, _ in asking:
-                self._write_question(pipe, name, quota, request)
+            changes = list(
+                self._changes()
+            )  # first, so that a request that has ended is not counted
+            questions = [command for asked in asking for command in self._question(*asked[:3])]
             try:
-                replies = iter((await pipe.execute())[skipped:])
+                replies = iter((await self._redis.run(changes + questions))[len(changes) :])
                 for _, quota, _, answer in asking:
                     admission = _read_answer(replies, quota)
                     if not answer.done():
@@ -97,31 +95,33 @@ class Quotas:
                     if not answer.done():
                         answer.set_exception(error)
 
-    def _write_changes(self, pipe: Any) -> None:
+    def _changes(self) -> Iterator[Command]:
         for name, requests in self._closed.items():
-            pipe.zrem(_key(name, "open"), *requests)
+            yield ("ZREM", _key(name, "open"), *requests)
         for name, tokens in self._spent.items():
-            _count(pipe, _key(name, "tokens"), tokens)
+            yield from _count(_key(name, "tokens"), tokens)
         self._closed.clear()
         self._spent.clear()
         if self._now_s() - self._renewed_s > _RENEW_EVERY_S / 2:
             self._renewed_s = self._now_s()
             for name, requests in self._open.items():
                 if requests:
-                    self._lease(pipe, name, requests)
+                    yield from self._lease(name, requests)
 
-    def _write_question(self, pipe: Any, name: str, quota: Quota, request: str) -> None:
+    def _question(self, name: str, quota: Quota, request: str) -> Iterator[Command]:
         for unit in quota.per_minute:
-            _count(pipe, _key(name, unit), int(unit == "requests")).pttl(_key(name, unit))
+            yield from _count(_key(name, unit), int(unit == "requests"))
+            yield "PTTL", _key(name, unit)
         if quota.concurrent_requests:
             self._open[name].add(request)
-            pipe.zremrangebyscore(_key(name, "open"), 0, self._now_s())
-            self._lease(pipe, name, {request}).zcard(_key(name, "open"))
+            yield "ZREMRANGEBYSCORE", _key(name, "open"), 0, self._now_s()
+            yield from self._lease(name, {request})
+            yield "ZCARD", _key(name, "open")
 
-    def _lease(self, pipe: Any, name: str, requests: set[str]) -> Any:
-        key = _key(name, "open")
-        pipe.zadd(key, dict.fromkeys(requests, self._now_s() + _LEASE_S))
-        return pipe.pexpire(key, int(1000 * _LEASE_S))
+    def _lease(self, name: str, requests: set[str]) -> Iterator[Command]:
+        until_s = repr(self._now_s() + _LEASE_S)
+        yield ("ZADD", _key(name, "open"), *(word for r in requests for word in (until_s, r)))
+        yield "PEXPIRE", _key(name, "open"), int(1000 * _LEASE_S)
 
 
 def _read_answer(replies: Iterator[Any], quota: Quota) -> Admission:
@@ -140,5 +140,6 @@ def _key(name: str, unit: str) -> str:
     return f"hr1:quota:{name}:{unit}"
 
 
-def _count(pipe: Any, key: str, amount: int) -> Any:
-    return pipe.set(key, 0, px=_WINDOW_MS, nx=True).incrby(key, amount)
+def _count(key: str, amount: int) -> Iterator[Command]:
+    yield "SET", key, 0, "PX", _WINDOW_MS, "NX"
+    yield "INCRBY", key, amount

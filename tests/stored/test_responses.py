@@ -38,7 +38,7 @@ def test_a_conversation_is_the_same_job_as_chat(gateway):
 
 def test_an_unstored_response_cannot_be_continued(gateway):
     first = sdk(gateway).responses.create(input="One", store=False, **SHORT)
-    with pytest.raises(openai.NotFoundError, match="previous_response_id"):
+    with pytest.raises(openai.NotFoundError, match=first.id):
         sdk(gateway).responses.create(input="Two", previous_response_id=first.id, **SHORT)
 
 

@@ -25,10 +25,10 @@ TOOLS = [
     {"type": "function", "function": {"name": "tide", "parameters": PORT, "strict": True}},
     {"type": "function", "function": {"name": "wind"}},
 ]
-TURNS = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ m.tool_call_id }}"
+TURNS = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
 CALLS = "{% for c in m.tool_calls or [] %}OPEN{{ c.function | tojson }}{% endfor %}{% endfor %}"
 
-# A template with the signs by which each style is known, its added tokens, and a call as it is written.
+# For each style: the sign of it in a template, its added tokens, and a call as it is written.
 BODY = '{"name": "tide", "arguments": {"port": "Oslo"}}'
 STYLES = {
     "supplied": (None, [], f"<tool_call>\n{BODY}\n</tool_call>"),

@@ -108,8 +108,10 @@ class Grammars:
                     f"call_{index}: {json.dumps(name)} {self._marker(style.name_end)} {arguments}"
                 )
             else:
-                heading = f'{{"name": "{name}", "{style.arguments_key}": '
-                rules.append(f'call_{index}: {json.dumps(heading)} {arguments} "}}"')
+                # In JSON's own pieces: the lexer is greedy, and an answer may begin as a call does.
+                pieces = ["{", '"name"', ": ", f'"{name}"', ", ", f'"{style.arguments_key}"', ": "]
+                heading = " ".join(map(json.dumps, pieces))
+                rules.append(f'call_{index}: {heading} {arguments} "}}"')
             rules.append(f"{arguments}: {self._arguments(function)}")
         rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
 
@@ -122,7 +124,7 @@ class Grammars:
         elif not style.bare:
             between = '", "' if style.listed else self._marker(style.opening)
         calls = f"{one} ({between} {one})*" if parallel else one
-        return [*rules, f'calls: /\\s?\\[/ {calls} "]"' if style.listed else f"calls: {calls}"]
+        return [*rules, f'calls: / ?\\[/ {calls} "]"' if style.listed else f"calls: {calls}"]
 
     def _text_or_calls(self, style: Style) -> list[str]:
         if style.bare:

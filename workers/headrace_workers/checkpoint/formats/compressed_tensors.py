@@ -44,7 +44,7 @@ def examine(layer: StoredLayer) -> Reading:
         layer.need("weight_zero_point")
     if layer.has("weight_g_idx"):
         layer.expect("weight_g_idx", (torch.int32, torch.int64), layer.inputs)
-    size = layer.group_size(count)
+    size = layer.group_size(count, layer.inputs // count)
 
     def read() -> Quantized:
         zeros = torch.full((layer.outputs, count), middle, dtype=torch.uint8, device=layer.device)

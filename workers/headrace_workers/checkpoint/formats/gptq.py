@@ -30,7 +30,13 @@ def examine(layer: StoredLayer) -> Reading:
     layer.expect("qweight", (torch.int32,), words_for(layer.inputs, bits), layer.outputs)
     layer.expect("qzeros", (torch.int32,), count, words_for(layer.outputs, bits))
     layer.expect("scales", FLOATS, count, layer.outputs)
-    size = layer.group_size(count, layer.settings.get(int, "group_size", default=None))
+    stated: int | None = layer.settings.get(int, "group_size", default=None)
+    try:
+        size = layer.group_size(count, stated)
+    except TensorProblem:
+        if not layer.has("g_idx"):
+            raise
+        size = -(-layer.inputs // count)  # only for the description, as g_idx has the truth
     if layer.has("g_idx"):
         layer.expect("g_idx", (torch.int32, torch.int64), layer.inputs)
     elif count > 1 and layer.settings.flag("desc_act") and not layer.settings.flag("static_groups"):

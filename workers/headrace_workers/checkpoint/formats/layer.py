@@ -68,15 +68,14 @@ class StoredLayer:
 
     def group_size(self, count: int, stated: int | None = None) -> int:
         """The size of `count` consecutive groups, of which the last may be short."""
-        powers = [1 << n for n in range(self.inputs.bit_length() + 1)]
-        even = self.inputs // count
+        powers = [1 << n for n in range(self.inputs.bit_length())]
+        even = None if self.inputs % count else self.inputs // count
         for size in (stated, *powers, even) if count > 1 else (self.inputs,):
             if size and size > 0 and -(-self.inputs // size) == count:
-                if self.inputs % size and not self.inputs % count and even % 32 == 0:
-                    return size if size == stated else even
                 return size
         raise TensorProblem(
-            f"{self.name} has {count} groups, which {self.inputs} inputs cannot fill"
+            f"{self.name} has {count} groups, and nothing says how its {self.inputs} inputs "
+            "divide among them"
         )
 
     def bits(self, part: str, words: int, codes: int, allowed: tuple[int, ...]) -> int:

@@ -10,7 +10,7 @@ import redis
 
 from headrace_queue.connection import connect_async
 
-Command = tuple[str | bytes | int | float, ...]
+Command = Any  # a tuple of words and numbers
 
 _TIMEOUT_S = 2.5
 _SURELY_FRESH_S = 0.05

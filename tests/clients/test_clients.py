@@ -10,7 +10,7 @@ from typing import Literal
 import agents
 import pytest
 from langchain_openai import ChatOpenAI
-from openai import OpenAI, pydantic_function_tool
+from openai import AsyncOpenAI, OpenAI, pydantic_function_tool
 from pydantic import BaseModel
 from sentence_transformers import SentenceTransformer
 
@@ -81,14 +81,16 @@ def test_langchain():
 def test_the_agents_sdk(api, streamed):
     asked = []
 
-    @agents.function_tool
+    @agents.function_tool(is_enabled=lambda *_: not asked)  # else so small a model never stops
     def tide(port: Literal["Oslo", "Bergen"]) -> str:
         """Look up the tide in a port."""
         asked.append(port)
         return "High at noon."
 
     async def run():
-        model = agents.OpenAIProvider(use_responses=api == "responses").get_model(SMOL)
+        model = agents.OpenAIProvider(
+            openai_client=AsyncOpenAI(), use_responses=api == "responses"
+        ).get_model(SMOL)
         settings = agents.ModelSettings(
             temperature=0, max_tokens=80, tool_choice="required", parallel_tool_calls=False
         )

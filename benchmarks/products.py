@@ -29,7 +29,7 @@ def replay_us(work: Callable[[], None]) -> float:
     with torch.cuda.graph(graph):
         work()
     times = []
-    for _ in range(15):
+    for _ in range(7):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # keeps the GPU busy while the timed one is launched
         start.record()

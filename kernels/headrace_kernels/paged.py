@@ -39,13 +39,16 @@ class Batch:
     Whatever differs from step to step is in the int32 tensors, so a CUDA graph can be replayed.
     """
 
-    counts: torch.Tensor  # [2]: sequences with one row; spans
+    counts: (
+        torch.Tensor
+    )  # [3]: sequences with one row; spans; tokens that the former have in common
     positions: torch.Tensor  # [rows]: the place in its sequence, or -1 for padding
     tables: torch.Tensor  # [rows]: where its sequence's list starts in `blocks`
     spans: torch.Tensor  # (first row, count) for each run of up to SPAN_ROWS of the others
     blocks: torch.Tensor  # every sequence's block numbers, list after list
     most_singles: int  # bounds counts[0]
     has_spans: bool
+    has_common: bool = False  # counts[2] is then a multiple of SPAN_ROWS, and below each position
 
 
 def rotate_and_store(

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from headrace_kernels import runtime
+from headrace_kernels import product_hopper, runtime
 from headrace_kernels.packing import Packed
 from headrace_kernels.runtime import Card, blocks_for, require
 
@@ -40,6 +40,9 @@ def product(
 
     if weight.order is not None:
         x = _gather(card, x, weight.order)
+    if tiling is None and product_hopper.suits(card, weight, rows, out):
+        product_hopper.product_hopper(card, x, weight, bias, out)
+        return
     if rows > MOST_PACKED_ROWS and tiling is None:
         dense_product(x, _expand(card, weight, x.dtype), bias, out)
         return

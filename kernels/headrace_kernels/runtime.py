@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,15 @@ from headrace_kernels.errors import KernelError
 
 OLDEST_CAPABILITY = 75
 
-Argument = torch.Tensor | int | float | None
+
+class ByValue(NamedTuple):
+    """A structure on the host, to be copied into a kernel's parameters."""
+
+    address: int
+    owner: object
+
+
+Argument = torch.Tensor | ByValue | int | float | None
 Grid = tuple[int, int, int]
 Launcher = Callable[[Grid, int, int], None]
 """Takes the grid, the threads in a block, and the address of the arguments' addresses."""
@@ -28,20 +36,21 @@ class Kernel:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._values = (ctypes.c_int64 * _MOST_ARGUMENTS)()
-        start = ctypes.addressof(self._values)
-        self._addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)(
-            *range(start, start + 8 * _MOST_ARGUMENTS, 8)
-        )
+        self._addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)()
 
     def __call__(self, grid: Grid, threads: int, *arguments: Argument) -> None:
         """A tensor goes as its address, None as null, and numbers as int and float."""
+        values, addresses, start = self._values, self._addresses, ctypes.addressof(self._values)
         for index, argument in enumerate(arguments):
-            if isinstance(argument, float):
-                struct.pack_into("f", self._values, 8 * index, argument)
-            elif isinstance(argument, int | None):
-                self._values[index] = argument or 0
+            addresses[index] = start + 8 * index
+            if isinstance(argument, torch.Tensor):
+                values[index] = argument.data_ptr()
+            elif isinstance(argument, float):
+                struct.pack_into("f", values, 8 * index, argument)
+            elif isinstance(argument, ByValue):
+                addresses[index] = argument.address
             else:
-                self._values[index] = argument.data_ptr()
+                values[index] = argument or 0
         self._launcher(grid, threads, ctypes.addressof(self._addresses))
 
 
@@ -50,11 +59,15 @@ class Card:
 
     def __init__(self, capability: int, multiprocessors: int) -> None:
         self.capability = capability
+        self.is_hopper = False  # whether it runs sm_90a code
         self.multiprocessors = multiprocessors
         self._kernels: dict[Variant, Kernel] = {}
 
     def kernel(self, name: str, dtype: torch.dtype, **constants: int | str) -> Kernel:
-        """The kernel in `cuda/<name>.cu`, for halves of `dtype`. Compiled on first use."""
+        """The kernel in `cuda/<name>.cu`, for halves of `dtype`. Compiled on first use.
+
+        The constant SHARED_BYTES is also the dynamic shared memory that it is launched with.
+        """
         if dtype not in (torch.float16, torch.bfloat16):
             raise ValueError(f"{name} takes float16 or bfloat16 on a GPU, not {dtype}")
         variant = Variant(name, (("BF16", dtype == torch.bfloat16), *constants.items()))
@@ -75,6 +88,8 @@ class Gpu(Card):
         super().__init__(capability_of(index), properties.multi_processor_count)
         # A newer card runs an older one's path from PTX, which its driver translates.
         self.target = f"sm_{actual}" if self.capability == actual else f"compute_{self.capability}"
+        if self.target == "sm_90":
+            self.target, self.is_hopper = "sm_90a", True
         self._driver, self._index, self._code = driver, index, CodeCache()
 
     def _load(self, variant: Variant) -> Launcher:
@@ -86,6 +101,10 @@ class Gpu(Card):
 
         config = driver.CUlaunchConfig()
         config.blockDimY = config.blockDimZ = 1
+        if shared_bytes := dict(variant.constants).get("SHARED_BYTES"):
+            most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(function, most, shared_bytes), "configure", name)
+            config.sharedMemBytes = shared_bytes
         if self.capability >= 90:
             overlap = driver.CUlaunchAttribute()
             overlap.id = (

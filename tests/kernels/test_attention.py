@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def scattered_batch(sequences, padding=0):
         tables += [listed] * rows
         listed += -(-(cached + rows) // BLOCK_TOKENS)
     singles = sum(rows == 1 for _, rows in sequences)
-    lists = [singles, len(spans) // 2], positions + [-1] * padding, tables + [0] * padding, spans
+    lists = [singles, len(spans) // 2, 0], positions + [-1] * padding, tables + [0] * padding, spans
     tensors = (torch.tensor(values, dtype=torch.int32) for values in lists)
     return Batch(*tensors, torch.randperm(listed).int(), singles + padding, bool(spans))
 
@@ -38,12 +40,18 @@ def random_qkv(batch, heads, dtype):
     return torch.randn(len(batch.positions), (heads.queries + 2 * heads.kv) * heads.dim).to(dtype)
 
 
-def check_attention(sequences, heads, scoring, dtype, padding=0):
+def check_attention(sequences, heads, scoring, dtype, padding=0, common=0):
     batch = scattered_batch(sequences, padding)
     cache = empty_cache(batch, heads, dtype)
     past = scattered_batch([(0, cached + rows) for cached, rows in sequences])
     past.blocks.copy_(batch.blocks)
     rotate_and_store_reference(random_qkv(past, heads, dtype), cache, past, heads)
+    if common:
+        batch, batch.counts[2] = replace(batch, has_common=True), common
+        for table in batch.tables[: batch.counts[0]].tolist():
+            batch.blocks[table:][: common // BLOCK_TOKENS] = batch.blocks[
+                : common // BLOCK_TOKENS
+            ].clone()
     queries = 2 * rotate_and_store_reference(random_qkv(batch, heads, dtype), cache, batch, heads)
 
     real = batch.positions >= 0
@@ -85,8 +93,18 @@ def test_wide_heads_with_capped_scores(device):
     check_attention([(90, 1), (20, 40)], Heads(2, 1, 256), Scoring(0.1, cap=2.0), torch.float16)
 
 
+@pytest.mark.parametrize(
+    ("heads", "window"),
+    [(Heads(9, 3, 64), None), (Heads(11, 1, 32), None), (Heads(9, 3, 64), 100)],
+    ids=str,
+)
+def test_a_common_prefix(heads, window, device):
+    sequences = [(192 + 9 * i, 1) for i in range(7)] + [(5, 9)]
+    check_attention(sequences, heads, Scoring(0.125, window), torch.float16, padding=1, common=192)
+
+
 def test_more_spans_than_blocks(device):
-    check_attention([(i, 2) for i in range(9)], Heads(11, 1, 32), Scoring(0.2), torch.float16)
+    check_attention([(i, 2) for i in range(9)], Heads(9, 3, 64), Scoring(0.2), torch.float16)
 
 
 @needs_gpu

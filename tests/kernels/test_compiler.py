@@ -1,7 +1,10 @@
 import pytest
 
+from headrace_kernels.attention import hopper_constants
 from headrace_kernels.compiler import SOURCES, CodeCache, Variant, compile_variant
 from headrace_kernels.errors import KernelError
+from headrace_kernels.paged import Heads
+from headrace_kernels.product_hopper import constants_of, divide
 from headrace_kernels.weights import Kind
 
 HEADS = {"HEADS": 32, "KV_HEADS": 8, "HEAD_DIM": 128}
@@ -14,6 +17,11 @@ CONSTANTS = {
     "add_norm": [{"WIDTH": 4096, "THREADS": 512, "LANE": 4, "CENTRED": 1}],
     "attend_decode": [HEADS | {"CAPPED": 0, "WARPS": 4}],
     "attend_prefill": [HEADS | {"CAPPED": 0}],
+    "attend_common": [HEADS | {"CAPPED": 0}],
+    "attend_prefill_hopper": [HEADS | {"CAPPED": 0} | hopper_constants(Heads(32, 8, 128))],
+    "product_hopper": [
+        PACKED[0] | constants_of(divide(rows, 256, 64, 132), 128) for rows in (16, 32, 64, 512)
+    ],
     "expand": PACKED,
     "gather": [{}],
     "product": [kind | {"OCTAVES": 1, "BANDS": 1, "WARPS": 8, "DEPTH": 2} for kind in PACKED],
@@ -23,8 +31,15 @@ CONSTANTS = {
 SMALL = Variant("gather", (("BF16", 0),))
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_120"])
-@pytest.mark.parametrize("name", sorted(path.stem for path in SOURCES.glob("*.cu")))
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        (path.stem, target)
+        for path in sorted(SOURCES.glob("*.cu"))
+        for target in ("sm_75", "sm_80", "sm_89", "sm_90a", "sm_120")
+        if target == "sm_90a" or not path.stem.endswith("_hopper")
+    ],
+)
 def test_every_kernel_compiles(name, target):
     for constants in CONSTANTS[name]:
         for bf16 in range(1 if target == "sm_75" else 2):

@@ -5,11 +5,11 @@
 // 16 keys are mma's rows and the team its columns, and the cache goes straight to registers. The
 // WARPS take cache blocks in turn and merge in shared memory. Splits merge through `partials`,
 // and the last to arrive, by the count in `arrivals`, writes the result and clears the count.
+// If `common` is given, it holds attend_common's partials, and the context starts after that prefix.
 #include "paged.cuh"
 
 constexpr int CHUNKS = DIM / 32;
 constexpr int TEAMS_PER_KV = (SHARING + 7) / 8;
-constexpr int PARTIAL = DIM + 2;  // one head's weighted values, then its peak and total weight
 
 // A warp's running softmax. Lane (g, t) holds heads 2t and 2t + 1.
 struct Softmax {
@@ -61,18 +61,32 @@ struct Merged {
     total = total * mine + other_total * theirs;
     peak = top;
   }
+
+  // Dimension `d` of partials that other blocks wrote. Eight are loaded before any is used.
+  __device__ void add_all(const float* first, int count, int stride, int d) {
+    for (int base = 0; base < count; base += 8) {
+      float found[8][3];
+      UNROLL for (int s = 0; s < 8; ++s) {
+        const float* theirs = first + min(base + s, count - 1) * stride;
+        UNROLL for (int i = 0; i < 3; ++i) found[s][i] = load_fresh(theirs + (i ? DIM + i - 1 : d));
+      }
+      UNROLL for (int s = 0; s < 8; ++s)
+        if (base + s < count) add(found[s][0], found[s][1], found[s][2]);
+    }
+  }
 };
 
 KERNEL(32 * WARPS)
 attend_decode(u16* out, const u16* queries, const u16* cache, const int* counts,
               const int* positions, const int* tables, const int* blocks, float* partials,
-              int* arrivals, float scale, float cap, int window) {
+              int* arrivals, const float* common, int common_splits, float scale, float cap,
+              int window) {
   const int split = blockIdx.x, row = blockIdx.z;
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int kv_head = blockIdx.y / TEAMS_PER_KV, skipped = blockIdx.y % TEAMS_PER_KV * 8;
   const int first_head = kv_head * SHARING + skipped, heads = min(8, SHARING - skipped);
 
-  const int last = positions[row], first = max(0, last - window + 1);
+  const int last = positions[row], first = common ? counts[2] : max(0, last - window + 1);
   const int* table = blocks + tables[row];
   const int splits = min(int(gridDim.x), (last / BLOCK - first / BLOCK) / WARPS + 1);
   if (row >= counts[0] || split >= splits) return await_previous_kernel();
@@ -128,6 +142,9 @@ attend_decode(u16* out, const u16* queries, const u16* cache, const int* counts,
     Merged merged;
     UNROLL for (int w = 0; w < WARPS; ++w)
       merged.add(from_warps[w][head][d], from_warps[w][head][DIM], from_warps[w][head][DIM + 1]);
+    if (common && split == 0)
+      merged.add_all(common + (i64(row) * HEADS + first_head + head) * common_splits * PARTIAL,
+                     common_splits, PARTIAL, d);
     if (splits == 1) {
       team_out[i] = to_half(merged.value / merged.total);
     } else {
@@ -151,11 +168,7 @@ attend_decode(u16* out, const u16* queries, const u16* cache, const int* counts,
 
   for (int i = threadIdx.x; i < heads * HEAD_DIM; i += 32 * WARPS) {
     Merged merged;
-    _Pragma("unroll 8") for (int s = 0; s < splits; ++s) {
-      const float* theirs = partial(s, i / HEAD_DIM);
-      merged.add(load_fresh(theirs + i % HEAD_DIM), load_fresh(theirs + DIM),
-                 load_fresh(theirs + DIM + 1));
-    }
+    merged.add_all(partial(0, i / HEAD_DIM), splits, 8 * PARTIAL, i % HEAD_DIM);
     team_out[i] = to_half(merged.value / merged.total);
   }
 }

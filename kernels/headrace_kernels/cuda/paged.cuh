@@ -10,6 +10,7 @@ constexpr int BLOCK = 16;
 constexpr int DIM = (HEAD_DIM + 31) / 32 * 32;
 constexpr int TO_VALUE = BLOCK * DIM;  // from a key to its value
 constexpr int SHARING = HEADS / KV_HEADS;
+constexpr int PARTIAL = DIM + 2;  // a partial softmax: weighted values, then peak and total weight
 
 // Lower than any score, yet finite, so that a wholly masked tile gives zeros and not NaN.
 constexpr float NO_SCORE = -1e30f;

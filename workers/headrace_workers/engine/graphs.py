@@ -1,11 +1,12 @@
 """Forward passes as CUDA graphs, since a launch from Python costs more than a small kernel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from headrace_workers.engine.interface import Limits
-from headrace_workers.engine.staging import Shape
+from headrace_workers.engine.staging import FEWEST_SHARING, Shape
 
 _DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512)  # larger steps outlast their launches
@@ -19,9 +20,10 @@ def shapes_for(limits: Limits) -> list[Shape]:
         return sizes[: sum(size < most for size in sizes) + 1]
 
     slots = limits.max_sequences
-    return [
-        Shape(rows, rows, False) for rows in up_to(_DECODE_ROWS, min(slots, limits.step_tokens))
-    ] + [Shape(rows, min(rows, slots), True) for rows in up_to(_MIXED_ROWS, limits.step_tokens)]
+    shapes = [Shape(n, n, False) for n in up_to(_DECODE_ROWS, min(slots, limits.step_tokens))]
+    shapes += [Shape(n, min(n, slots), True) for n in up_to(_MIXED_ROWS, limits.step_tokens)]
+    sharing = [replace(s, has_common=True) for s in shapes if s.most_singles >= FEWEST_SHARING]
+    return sorted(shapes + sharing, key=lambda shape: shape.rows)
 
 
 class Graphs:
@@ -46,8 +48,11 @@ class Graphs:
 
     def holding(self, shape: Shape) -> Shape | None:
         """The smallest captured shape into which a step can be padded."""
+        sort = shape.has_spans, shape.has_common
         fitting = (
-            s for s in self._captured if s.rows >= shape.rows and s.has_spans == shape.has_spans
+            s
+            for s in self._captured
+            if s.rows >= shape.rows and (s.has_spans, s.has_common) == sort
         )
         return min(fitting, key=lambda s: s.rows, default=None)
 

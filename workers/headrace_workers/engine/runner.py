@@ -6,7 +6,7 @@ from headrace_workers.engine.graphs import MOST_ROWS, Graphs
 from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.engine.scheduler import Chunk
-from headrace_workers.engine.staging import Shape, Staging
+from headrace_workers.engine.staging import Shape, Staging, common_tokens
 from headrace_workers.engine.step import DeviceStep
 from headrace_workers.model.interface import Model
 
@@ -35,11 +35,12 @@ class ModelRunner:
 
     def _run(self, plan: list[Chunk]) -> torch.Tensor:
         sizes = [chunk.end - chunk.start for chunk in plan]
-        shape = Shape(sum(sizes), sizes.count(1), has_spans=sizes[-1] > 1)
+        common = common_tokens(plan)
+        shape = Shape(sum(sizes), sizes.count(1), has_spans=sizes[-1] > 1, has_common=common > 0)
         if self._graphs and (padded := self._graphs.holding(shape)):
-            self._staging.fill(plan, padded)
+            self._staging.fill(plan, padded, common)
             return self._graphs.replay(padded)
-        self._staging.fill(plan, shape)
+        self._staging.fill(plan, shape, common)
         return self._forward(shape)
 
     def _forward(self, shape: Shape) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """A step's plan as int32 tensors: one buffer, filled by one copy, at fixed addresses."""
 
 from array import array
+from bisect import bisect
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,9 @@ from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.scheduler import Chunk
 from headrace_workers.engine.transfer import pinned
 
+FEWEST_SHARING = 8
+_LEAST_SAVED_TOKENS = 12_288
+
 
 @dataclass(frozen=True, slots=True)
 class Shape:
@@ -18,6 +22,24 @@ class Shape:
     rows: int
     most_singles: int
     has_spans: bool
+    has_common: bool = False
+
+
+def common_tokens(plan: list[Chunk]) -> int:
+    """The cache that all chunks of one token share, if reading it once is worth a launch."""
+    singles = [chunk for chunk in plan if chunk.end - chunk.start == 1]
+    if (
+        len(singles) < FEWEST_SHARING
+        or singles[0].sequence.blocks[0] != singles[-1].sequence.blocks[0]
+    ):
+        return 0
+    tables = [chunk.sequence.blocks for chunk in singles]
+    lowest, highest = min(tables), max(tables)  # what these two share, all share
+    blocks = bisect(range(len(lowest)), False, key=lambda i: lowest[: i + 1] != highest[: i + 1])
+    tokens = (
+        min(blocks * BLOCK_TOKENS, *(chunk.start for chunk in singles)) // SPAN_ROWS * SPAN_ROWS
+    )
+    return tokens if tokens * len(singles) >= _LEAST_SAVED_TOKENS else 0
 
 
 class Staging:
@@ -29,19 +51,26 @@ class Staging:
 
     def __init__(self, limits: Limits, most_rows: int, device: torch.device) -> None:
         most_blocks = limits.max_sequences * -(-limits.max_total_tokens // BLOCK_TOKENS)
-        self._words = torch.zeros(2 + 4 * most_rows + most_blocks, dtype=torch.int32, device=device)
+        self._words = torch.zeros(3 + 4 * most_rows + most_blocks, dtype=torch.int32, device=device)
         self._vocab = limits.vocab_size
 
     def view(self, shape: Shape) -> tuple[torch.Tensor, Batch]:
         """The token ids and the batch, as `fill` will have left them."""
-        sizes = [2, *[shape.rows] * 4]
+        sizes = [3, *[shape.rows] * 4]
         counts, tokens, *rest = self._words.split([*sizes, len(self._words) - sum(sizes)])
         positions, tables, spans, blocks = rest
         return tokens, Batch(
-            counts, positions, tables, spans, blocks, shape.most_singles, shape.has_spans
+            counts,
+            positions,
+            tables,
+            spans,
+            blocks,
+            shape.most_singles,
+            shape.has_spans,
+            shape.has_common,
         )
 
-    def fill(self, plan: list[Chunk], shape: Shape) -> None:
+    def fill(self, plan: list[Chunk], shape: Shape, common: int = 0) -> None:
         """In `plan`, the chunks of one token come first."""
         tokens, positions, tables, spans, blocks = (array("i") for _ in range(5))
         singles = 0
@@ -61,7 +90,7 @@ class Staging:
                 tables += array("i", [len(blocks)]) * (end - start)
             blocks += sequence.blocks
 
-        words = array("i", [singles, len(spans) // 2])
+        words = array("i", [singles, len(spans) // 2, common])
         for part, filler in ((tokens, 0), (positions, -1), (tables, 0), (spans, 0)):
             words += part + array("i", [filler]) * (shape.rows - len(part))
         words += blocks

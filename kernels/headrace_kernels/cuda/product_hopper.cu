@@ -1,0 +1,146 @@
+// out = x * weights^T + bias, for 4-bit integer weights and many rows of x. Needs sm_90a.
+//
+// A block owns 64 outputs for each of its TEAMS of four warps, and ROWS rows of x. The tensor copy
+// engine fills a ring of STAGES with SLICE tiles of weights and the matching activations. A team
+// expands a tile into registers, as wgmma's A operand, while its last tile is multiplied. The teams
+// take turns to refill the ring, so no warp is spent on that. A cluster of SPLITS blocks divides
+// the inputs, and adds up through its shared memory.
+#include "hopper.cuh"
+#include "packed.cuh"
+
+static_assert(KIND == INT4);
+constexpr int BANDS = 4 * TEAMS, OUTPUTS = 16 * BANDS, THREADS = 128 * TEAMS;
+constexpr int STEPS = (TILES + SLICE - 1) / SLICE;
+
+struct alignas(1024) Stage {
+  u16 x[SLICE][ROWS][64];
+  Vector<u32, 4> codes[BANDS][SLICE * 4][8];  // swizzled, as x is
+  Vector<u32, 2> scales[BANDS][SLICE_GROUPS][8];
+};
+constexpr int STAGE_BYTES = sizeof(Stage::x) + sizeof(Stage::codes) + sizeof(Stage::scales);
+
+struct Shared {
+  union {
+    Stage ring[STAGES];
+    float sums[ROWS][OUTPUTS + 4];  // padded against bank conflicts
+  };
+  Barrier full[STAGES], empty[STAGES];
+};
+
+// wgmma reads x in its true order, so a lane cannot use its own octets as `mma` does. It takes
+// pair t of each of the four octets in a chunk instead.
+__device__ inline void expand_tile(u32 (&a)[4][4], const Stage& stage, int step, int tile) {
+  const int band = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  u32 offsets[SPANS][2], scales[SPANS][2];
+  UNROLL for (int span = 0; span < SPANS; ++span) {
+    constexpr bool ALIGNED = 64 * SLICE % GROUP == 0 || GROUP % (64 * SLICE) == 0;
+    const u32 first = ALIGNED ? 0 : 64 * SLICE * step;
+    const auto words = stage.scales[band][(first + 64 * tile + 32 * span) / GROUP - first / GROUP][g];
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const float scale = __uint_as_float(words[lower] & ~0xffu);
+      offsets[span][lower] = (words[lower] & 0xff) * BOTH + (BASE | SIGNS);
+      scales[span][lower] = to_pair(scale, scale);
+    }
+  }
+  const int line = 4 * tile + g / 2;
+  UNROLL for (int octet = 0; octet < 4; ++octet) {
+    const auto words = stage.codes[band][line][(g % 2 * 4 + octet) ^ line % 8];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int chunk = i / 2, lower = i % 2;
+      const u32 biased = and_or(words[i] >> 4 * t, BOTH * 0xf, BASE);
+      const u32 centred = fma_pair(biased, ONES, offsets[chunk % SPANS][lower]);
+      a[2 * chunk + octet / 2][octet % 2 * 2 + lower] = fma_pair(centred, scales[chunk % SPANS][lower], SIGNS);
+    }
+  }
+}
+
+__device__ inline void write_out(u16* out, const Shared& shared, const u16* bias, int first_row,
+                                 int rows, int first_output, int outputs, int out_stride) {
+  const int column = threadIdx.x % (OUTPUTS / 4) * 4, output = first_output + column;
+  if (output >= outputs) return;
+  const auto biases = bias ? load<4>(bias + output) : Vector<u16, 4>{};
+  constexpr int AT_ONCE = THREADS / (OUTPUTS / 4);
+  _Pragma("unroll 4") for (int row = threadIdx.x / (OUTPUTS / 4) * SPLITS + blockIdx.x;
+                           row < min(ROWS, rows - first_row); row += AT_ONCE * SPLITS) {
+    Vector<float, 4> parts[SPLITS];
+    const float* own = &shared.sums[row][column];
+    UNROLL for (int s = 0; s < SPLITS; ++s) parts[s] = SPLITS > 1 ? load_from_block(own, s) : load<4>(own);
+    Vector<u16, 4> result;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      float sum = to_float(biases[i]);
+      UNROLL for (int s = 0; s < SPLITS; ++s) sum += parts[s][i];
+      result[i] = to_half(sum);
+    }
+    store(out + i64(first_row + row) * out_stride + output, result);
+  }
+}
+
+KERNEL(THREADS, RESIDENT) __cluster_dims__(SPLITS, 1, 1)
+product_hopper(MAP x, MAP codes, MAP scales, u16* out, const u16* bias, int rows, int outputs,
+               int out_stride) {
+  Shared& shared = dynamic_shared<Shared>();
+  // Many rows are taken in sweeps across the outputs, so that a sweep's part of x stays in cache.
+  const int across = (outputs + OUTPUTS - 1) / OUTPUTS, first_band = blockIdx.z % across * BANDS;
+  const int first_row = (blockIdx.z / across * gridDim.y + blockIdx.y) * ROWS;
+  if (first_row >= rows) return await_previous_kernel();
+  const int first_step = blockIdx.x * STEPS / SPLITS;
+  const int steps = (blockIdx.x + 1) * STEPS / SPLITS - first_step;
+
+  auto fetch_weights = [&](int i) {
+    Stage& stage = shared.ring[i % STAGES];
+    Barrier& full = shared.full[i % STAGES];
+    const int tile = (first_step + i) * SLICE;
+    full.arrive_expecting(STAGE_BYTES);
+    copy_box(stage.codes, codes, full, 0, 4 * tile, first_band);
+    copy_box(stage.scales, scales, full, 0, 64 * tile / GROUP, first_band);
+  };
+  auto fetch_x = [&](int i) {
+    copy_box(shared.ring[i % STAGES].x, x, shared.full[i % STAGES], 0, first_row,
+             (first_step + i) * SLICE);
+  };
+
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < STAGES; ++i) shared.full[i].start(1), shared.empty[i].start(BANDS);
+    publish_shared();
+    for (int i = 0; i < min(STAGES, steps); ++i) fetch_weights(i);
+  }
+  __syncthreads();
+  await_previous_kernel();
+  if (threadIdx.x == 0)
+    for (int i = 0; i < min(STAGES, steps); ++i) fetch_x(i);
+
+  float sums[ROWS / 8][4] = {};
+  u32 a[2][4][4];
+  pin(sums);
+  for (int i = 0; i < steps; ++i) {
+    const Stage& stage = shared.ring[i % STAGES];
+    shared.full[i % STAGES].wait(i / STAGES);
+    UNROLL for (int tile = 0; tile < SLICE; ++tile) {
+      expand_tile(a[tile % 2], stage, first_step + i, tile);
+      pin(a[tile % 2]);
+      begin_products();
+      UNROLL for (int k = 0; k < 4; ++k)
+        wide_mma(sums, a[tile % 2][k], describe(&stage.x[tile][0][16 * k], 1024));
+      commit_products();
+      finish_products<1>();
+      if (tile == 0 && i > 0 && threadIdx.x % 32 == 0) shared.empty[(i - 1) % STAGES].arrive();
+    }
+    if (const int next = i - 1 + STAGES; i > 0 && next < steps && threadIdx.x == i % BANDS * 32) {
+      shared.empty[next % STAGES].wait((i - 1) / STAGES);
+      fetch_weights(next);
+      fetch_x(next);
+    }
+    __syncwarp();
+  }
+  finish_products();
+  pin(sums);
+
+  __syncthreads();
+  const int output = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  UNROLL for (int j = 0; j < ROWS / 8; ++j)
+    UNROLL for (int i = 0; i < 4; ++i)
+      shared.sums[8 * j + 2 * t + i % 2][output + i / 2 * 8] = sums[j][i];
+  SPLITS > 1 ? sync_cluster() : __syncthreads();
+  write_out(out, shared, bias, first_row, rows, 16 * first_band, outputs, out_stride);
+  if (SPLITS > 1) sync_cluster();  // the others may still be reading this block's memory
+}

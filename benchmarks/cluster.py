@@ -117,7 +117,7 @@ class Cluster:
         for process in reversed(self.processes):
             process.send_signal(signal.SIGCONT)
             process.terminate() if "serve" in process.args else process.kill()
-            process.wait()
+            process.wait(60)
             if failure:
                 print(f"--- {process.args}\n{process.log[-3000:]}", file=sys.stderr)
         self._scratch.cleanup()

@@ -1,6 +1,6 @@
 """Serve random weights in the shapes of models that are known for not starting elsewhere.
 
-Needs a GPU with 40 GB, and 30 GB of disk. Prints what each worker says of its memory.
+Needs a GPU with 40 GB, and 30 GB of disk. Prints what each worker says of its memory, and its speed.
 
     python -m benchmarks.large_models [--models falcon-7b,...]
 """
@@ -9,6 +9,7 @@ import argparse
 import json
 import math
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,11 @@ CASES = {
         shape("llama", 40, 5120, 40, 32000, intermediate_size=13824, max_position_embeddings=4096),
     ),
     "falcon-7b": Case("gptq", "--quantize gptq", shape("falcon", 32, 4544, 71, 65024)),
+    "qwen2.5-7b": Case(
+        "gptq",
+        "",
+        shape("qwen2", 28, 3584, 28, 152064, num_key_value_heads=4, intermediate_size=18944),
+    ),
     "falcon-40b": Case(
         "dense",
         "--quantize bitsandbytes --max-input-length 1024 --max-total-tokens 2048 "
@@ -105,20 +111,22 @@ class RandomWeights:
         return torch.empty(size, device="meta")
 
     def linear(self, projection: Projection) -> Linear:
+        # Layers that share an input get the same act-order from GPTQ, as they have one Hessian.
+        groups = (torch.randperm(projection.inputs) // GROUP).int()
         for name, outputs in projection.layers.items():
             if projection.needs_bias:
                 self.tensor(f"{name}.bias", outputs)
             if self._stored == "dense" or projection.exact:
                 self.tensor(f"{name}.weight", outputs, projection.inputs)
             else:
-                parts = self._quantized(outputs, projection.inputs)
+                parts = self._quantized(outputs, projection.inputs, groups)
                 save_file(
                     {f"{name}.{k}": v.cpu() for k, v in parts.items()},
                     self._folder / f"{name}.safetensors",
                 )
         return Linear([])
 
-    def _quantized(self, outputs: int, inputs: int) -> dict[str, torch.Tensor]:
+    def _quantized(self, outputs: int, inputs: int, g_idx: torch.Tensor) -> dict[str, torch.Tensor]:
         def words(*size: int) -> torch.Tensor:
             return torch.randint(-(2**31), 2**31, size, dtype=torch.int32, device=DEVICE)
 
@@ -131,7 +139,7 @@ class RandomWeights:
             return shared | {"qweight": words(inputs, outputs // 8)}
         return shared | {
             "qweight": words(inputs // 8, outputs),
-            "g_idx": (torch.randperm(inputs) // GROUP).int(),
+            "g_idx": g_idx,
         }
 
 
@@ -151,7 +159,7 @@ def main() -> None:
         case = CASES[name]
         with Cluster(None) as cluster:
             folder = write(cluster.folder / name, case.config, case.stored)
-            gateway = cluster.serve("--model-id", folder, *case.flags.split())
+            gateway = cluster.serve("--model-id", folder, *case.flags.split(), key=None)
             body = {
                 "model": str(folder),
                 "prompt": list(range(1000, 2000)),
@@ -170,6 +178,8 @@ def main() -> None:
                 sep="\n",
                 flush=True,
             )
+            load = [sys.executable, "-m", "benchmarks.load", "--workloads", "c1", "--model", folder]
+            subprocess.run([*load, "--base-url", f"{gateway.url}/v1"], check=True)
             if case.whole_layers:
                 gateway.process.terminate()
                 gateway.process.wait()

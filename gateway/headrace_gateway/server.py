@@ -1,6 +1,5 @@
 """Running a gateway until it has been drained."""
 
-import asyncio
 import gc
 import logging
 import socket
@@ -15,6 +14,7 @@ from headrace_gateway.batching.leases import run_batches
 from headrace_gateway.listener import is_loopback, listen
 from headrace_gateway.settings import GatewaySettings
 from headrace_gateway.state import Gateway
+from headrace_queue.background import in_background
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,10 @@ class GatewayServer(uvicorn.Server):
         self._gateway.draining, self._drain_deadline_s = True, time.monotonic() + wait_s
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        async with self._gateway.running(), asyncio.TaskGroup() as group:
-            batches = group.create_task(run_batches(self._gateway))
+        async with self._gateway.running(), in_background(run_batches(self._gateway)):
             gc.freeze()  # full collections would otherwise walk every import, and stall streams
             log.info("Gateway listening on %s:%d.", *self._listener.getsockname()[:2])
             await super().serve([self._listener])
-            batches.cancel()
 
     async def on_tick(self, counter: int) -> bool:
         deadline_s = self._drain_deadline_s

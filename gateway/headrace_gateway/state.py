@@ -11,6 +11,7 @@ from headrace_gateway.admin.metrics import Metrics
 from headrace_gateway.errors import ApiError, redis_unreachable
 from headrace_gateway.settings import GatewaySettings
 from headrace_gateway.storage import Storage
+from headrace_queue.background import in_background
 from headrace_queue.connection import REDIS_ERRORS
 from headrace_queue.dispatcher import Dispatcher
 from headrace_queue.pool import ServedModel
@@ -40,12 +41,10 @@ class Gateway:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with self.dispatcher.running(), asyncio.TaskGroup() as group:
+        async with self.dispatcher.running(), in_background(self.quotas.run()):
             with suppress(*REDIS_ERRORS):
                 await self.storage.inspect()
-            renewing = group.create_task(self.quotas.run())
             yield
-            renewing.cancel()
 
     async def await_redis(self) -> None:
         if self.dispatcher.connected:

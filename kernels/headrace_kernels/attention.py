@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from headrace_kernels import runtime
 from headrace_kernels.paged import BLOCK_TOKENS, SPAN_ROWS, Batch, Heads
-from headrace_kernels.runtime import ByValue, Card, blocks_for, require
+from headrace_kernels.runtime import Argument, Card, Kernel, blocks_for, require
 from headrace_kernels.tensor_map import tensor_map
 
 _NO_WINDOW = 1 << 30
@@ -39,62 +39,98 @@ def attend(
     require(queries, cache.dtype, rows, heads.queries, heads.padded_dim)
     require(cache, cache.dtype, len(cache), *heads.block_shape)
     out = queries.new_empty(rows, heads.queries * heads.dim)
-    where = (batch.counts, batch.positions, batch.tables, batch.blocks)
-    constants = heads.constants | {"CAPPED": scoring.cap is not None}
-
+    launch = _Launch(card, out, queries, cache, batch, heads, scoring)
     if batch.most_singles:
-        common = None
-        if batch.has_common and scoring.window is None:
-            sets = blocks_for(batch.most_singles * heads.queries // heads.kv, SPAN_ROWS)
-            grid = (16 if 8 * heads.kv * sets <= card.multiprocessors else 8, heads.kv, sets)
-            shape = (batch.most_singles, heads.queries, grid[0], heads.padded_dim + 2)
-            common = queries.new_empty(shape, dtype=torch.float32)
-            kernel = card.kernel("attend_common", cache.dtype, **constants)
-            kernel(
-                grid,
-                128,
-                common,
-                queries,
-                cache,
-                batch.counts,
-                batch.blocks,
-                *scoring.arguments[:2],
-            )
-        teams = heads.kv * blocks_for(heads.queries // heads.kv, 8)
-        warps, splits = _division(
-            teams * batch.most_singles, card.multiprocessors, heads.padded_dim
-        )
-        workspace = _workspace(card, queries.device, heads.padded_dim)
-        merged = (common, 0 if common is None else common.shape[2])
-        kernel = card.kernel("attend_decode", cache.dtype, **constants, WARPS=warps)
-        grid = (splits, teams, batch.most_singles)
-        kernel(
-            grid,
-            32 * warps,
-            out,
-            queries,
-            cache,
-            *where,
-            *workspace,
-            *merged,
-            *scoring.arguments,
-        )
-
-    if batch.has_spans:
-        spans = blocks_for(rows, SPAN_ROWS) + 4  # blocks loop over any more
-        rest = (*where, batch.spans, *scoring.arguments)
-        if card.is_hopper and heads.padded_dim in (64, 128):
-            ring = hopper_constants(heads)
-            grid = (heads.kv * blocks_for(heads.queries // heads.kv, ring["TEAMS"]), spans, 1)
-            kernel = card.kernel("attend_prefill_hopper", cache.dtype, **constants, **ring)
-            kernel(grid, 128 * ring["TEAMS"], out, queries, _cache_map(cache), *rest)
-        else:
-            kernel = card.kernel("attend_prefill", cache.dtype, **constants)
-            kernel((heads.queries, spans, 1), 128, out, queries, cache, *rest)
+        launch.decode(launch.common() if batch.has_common and scoring.window is None else None)
+    if batch.has_spans and card.is_hopper and heads.padded_dim in (64, 128):
+        launch.prefill_on_hopper()
+    elif batch.has_spans:
+        launch.prefill()
     return out
 
 
-RING = (2, 128, 3, 1, 1)
+@dataclass(slots=True)
+class _Launch:
+    card: Card
+    out: torch.Tensor
+    queries: torch.Tensor
+    cache: torch.Tensor
+    batch: Batch
+    heads: Heads
+    scoring: Scoring
+
+    def common(self) -> torch.Tensor:
+        batch, heads = self.batch, self.heads
+        sets = blocks_for(batch.most_singles * heads.sharing, SPAN_ROWS)
+        splits = 16 if 8 * heads.kv * sets <= self.card.multiprocessors else 8
+        shape = (batch.most_singles, heads.queries, splits, heads.padded_dim + 2)
+        partials = self.queries.new_empty(shape, dtype=torch.float32)
+        arguments = (partials, self.queries, self.cache, batch.counts, batch.blocks)
+        self._kernel("attend_common")(
+            (splits, heads.kv, sets), 128, *arguments, *self.scoring.arguments[:2]
+        )
+        return partials
+
+    def decode(self, common: torch.Tensor | None) -> None:
+        card, heads, rows = self.card, self.heads, self.batch.most_singles
+        teams = heads.kv * blocks_for(heads.sharing, 8)
+        warps, splits = _division(teams * rows, card.multiprocessors, heads.padded_dim)
+        workspace = _workspace(card, self.out.device, heads.padded_dim)
+        rest = (
+            *workspace,
+            common,
+            0 if common is None else common.shape[2],
+            *self.scoring.arguments,
+        )
+        kernel = self._kernel("attend_decode", WARPS=warps)
+        kernel(
+            (splits, teams, rows),
+            32 * warps,
+            self.out,
+            self.queries,
+            self.cache,
+            *self._where,
+            *rest,
+        )
+
+    def prefill(self) -> None:
+        spans = blocks_for(len(self.out), SPAN_ROWS) + 4  # blocks loop over any more
+        self._kernel("attend_prefill")(
+            (self.heads.queries, spans, 1),
+            128,
+            self.out,
+            self.queries,
+            self.cache,
+            *self._for_spans,
+        )
+
+    def prefill_on_hopper(self) -> None:
+        constants, dim = hopper_constants(self.heads), self.heads.padded_dim
+        teams, atoms = constants["TEAMS"], dim // 64
+        rows = (len(self.out), self.heads.queries * dim, SPAN_ROWS)
+        queries = ((64, 1, 64), rows, (self.heads.queries * atoms, 64, teams * atoms))
+        # One KV head of one cache block, as [8 positions][key, value][64 dimensions] atoms.
+        octaves = (self.cache.numel() // (8 * dim) - 2, 8 * dim, 2)
+        cache = ((64, 1, 64), (8, dim, 8), (atoms, 64, atoms), (2, BLOCK_TOKENS * dim, 2), octaves)
+        maps = tensor_map(self.queries, queries, True), tensor_map(self.cache, cache, True)
+        kernel = self._kernel("attend_prefill_hopper", **constants)
+        kernel(
+            (self.card.multiprocessors, 1, 1), 128 * (teams + 1), self.out, *maps, *self._for_spans
+        )
+
+    @property
+    def _where(self) -> tuple[torch.Tensor, ...]:
+        return self.batch.counts, self.batch.positions, self.batch.tables, self.batch.blocks
+
+    @property
+    def _for_spans(self) -> tuple[Argument, ...]:
+        return *self._where, self.batch.spans, *self.scoring.arguments
+
+    def _kernel(self, name: str, **constants: int) -> Kernel:
+        capped = self.scoring.cap is not None
+        return self.card.kernel(
+            name, self.cache.dtype, **self.heads.constants, CAPPED=capped, **constants
+        )
 
 
 def _division(contexts: int, multiprocessors: int, dim: int) -> tuple[int, int]:
@@ -106,23 +142,9 @@ def _division(contexts: int, multiprocessors: int, dim: int) -> tuple[int, int]:
 
 
 def hopper_constants(heads: Heads) -> dict[str, int]:
-    teams, keys, stages, resident, turns = RING if heads.queries > heads.kv else (1, 64, 3, 1, 0)
-    shared_bytes = (4 * stages * keys + 128 * teams) * heads.padded_dim + 2048
-    return {
-        "TEAMS": teams,
-        "KEYS": keys,
-        "STAGES": stages,
-        "RESIDENT": resident,
-        "TAKE_TURNS": turns,
-        "SHARED_BYTES": shared_bytes,
-    }
-
-
-def _cache_map(cache: torch.Tensor) -> ByValue:
-    """A box is one KV head of one block, as [8 positions][key, value][64 dimensions] atoms."""
-    dim = cache.shape[-1]
-    axes = ((64, 1, 64), (8, dim, 8), (dim // 64, 64, dim // 64), (2, BLOCK_TOKENS * dim, 2))
-    return tensor_map(cache, (*axes, (cache.numel() // (8 * dim) - 2, 8 * dim, 2)), swizzled=True)
+    teams = min(2, heads.sharing)
+    ring, queries = 3 * 128 * 4 * heads.padded_dim, teams * SPAN_ROWS * 2 * heads.padded_dim
+    return {"TEAMS": teams, "SHARED_BYTES": ring + queries + 2048}
 
 
 @memoize
@@ -148,7 +170,7 @@ def attend_reference(
         # The heads that share a KV head become more rows of it.
         q = queries[row : row + count].float().transpose(0, 1).reshape(heads.kv, -1, k.shape[-1])
         context = torch.arange(length, device=q.device)
-        distance = (context[-count:, None] - context).repeat(heads.queries // heads.kv, 1)
+        distance = (context[-count:, None] - context).repeat(heads.sharing, 1)
         visible = (distance >= 0) & (distance < (scoring.window or _NO_WINDOW))
         if scoring.cap is None:
             mixed = scaled_dot_product_attention(

@@ -19,6 +19,10 @@ class Heads:
     dim: int
 
     @property
+    def sharing(self) -> int:
+        return self.queries // self.kv
+
+    @property
     def padded_dim(self) -> int:
         return round_up(self.dim, 32)
 

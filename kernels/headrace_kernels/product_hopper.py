@@ -9,7 +9,7 @@ from headrace_kernels.packing import Packed
 from headrace_kernels.runtime import Card, blocks_for, round_up
 from headrace_kernels.tensor_map import tensor_map
 
-FEWEST_ROWS, MOST_ROWS = 9, 4096
+FEWEST_ROWS, MOST_ROWS = 9, 3072
 
 _ROW_BLOCKS_A_SWEEP = 16
 _MULTIPROCESSOR_SHARED_BYTES = 226 << 10

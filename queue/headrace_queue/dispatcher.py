@@ -15,6 +15,7 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from headrace_queue import keys
+from headrace_queue.background import in_background
 from headrace_queue.connection import REDIS_ERRORS, connect_async
 from headrace_queue.flight import STRIKES_TO_FAIL, Flight, Listener, Verdict
 from headrace_queue.jobs import Job
@@ -53,14 +54,12 @@ class Dispatcher:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loops = (self._subscription.run(), self._outbox.run(), self._tick_forever())
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(loop) for loop in loops]
+        async with in_background(
+            self._subscription.run(), self._outbox.run(), self._tick_forever()
+        ):
             await self.next_tick()
             yield
             await asyncio.sleep(0.05)  # for the last drops to leave
-            for task in tasks:
-                task.cancel()
         await self.redis.aclose()
 
     async def next_tick(self) -> None:
@@ -78,20 +77,28 @@ class Dispatcher:
         job.gateway = self.id
         flight = Flight(model, job, listener, score=1000 * (self.pool.now_s() - head_start_s))
         served = self.pool.models.get(model)
-        worker = served.worker_for(affinity) if served and affinity and not job.idle else None
+        if served and affinity and not job.idle and (card := served.worker_for(affinity)):
+            flight.counted_on = card
+            card.jobs += 1
         self._flights[job.id] = flight
-        flight.begin_attempt(time.monotonic(), worker)
+        flight.begin_attempt(time.monotonic(), flight.counted_on.id if flight.counted_on else None)
         self._outbox.enqueue(flight)
         return flight
 
     def cancel(self, flight: Flight) -> None:
-        if self._flights.pop(flight.job.id, None):
+        if flight.job.id in self._flights:
+            self._forget(flight)
             self._outbox.withdraw(flight)
 
     async def drain(self, worker: str) -> bool:
         """Whether that worker was listening."""
         order = msgspec.msgpack.encode(Drain())
         return bool(await self.redis.publish(keys.worker_channel(worker), order))
+
+    def _forget(self, flight: Flight) -> None:
+        del self._flights[flight.job.id]
+        if flight.counted_on:
+            flight.counted_on.jobs -= 1
 
     def _receive(self, data: bytes) -> None:
         try:
@@ -113,7 +120,7 @@ class Dispatcher:
                 self._retry(flight, "handed_back" if isinstance(entry, HandedBack) else "gap")
             elif verdict is Verdict.FORWARD and isinstance(entry, (Tokens, Accepted, Refused)):
                 if entry.finish if isinstance(entry, Tokens) else isinstance(entry, Refused):
-                    del self._flights[entry.job]
+                    self._forget(flight)
                 flight.listener(entry)
 
     def _judge_silence(self, sent_s: float) -> None:

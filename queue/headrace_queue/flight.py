@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from headrace_queue import keys
+from headrace_queue.cards import Card
 from headrace_queue.jobs import Job
 from headrace_queue.messages import Accepted, Alive, Entry, HandedBack, Refused, Tokens
 
@@ -29,6 +30,7 @@ class Flight:
     score: float  # its place in any queue
     queue: str = ""
     reserved: bool = False
+    counted_on: Card | None = None  # added to its jobs, until its next card says so itself
     fingerprint: str | None = None
     accepted: bool = False  # by some attempt
     strikes: int = 0

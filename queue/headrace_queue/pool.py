@@ -42,7 +42,7 @@ class ServedModel:
     def queues(self, idle: bool) -> list[str]:
         return [keys.shared(self.name, idle, mark) for mark in (None, *sorted(self.fingerprints))]
 
-    def worker_for(self, affinity: bytes) -> str | None:
+    def worker_for(self, affinity: bytes) -> Card | None:
         """Rendezvous hashing with a bound on load: the first of two that is not too busy."""
         ready = self.ready
         if len(ready) < 2:
@@ -51,8 +51,7 @@ class ServedModel:
         ready.sort(key=lambda card: blake2b(affinity + card.id.encode(), digest_size=8).digest())
         for card in ready[:2]:
             if card.jobs < min(bound, card.max_sequences):
-                card.jobs += 1  # until its next card says so itself
-                return card.id
+                return card
         return None
 
 

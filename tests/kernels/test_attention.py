@@ -111,6 +111,8 @@ def test_more_spans_than_blocks(device):
 @pytest.mark.parametrize(
     "sequences", [[(8191, 1)], [(37 * i, 1) for i in range(130)], [(700, 1), (3000, 1100)]]
 )
-@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(71, 1, 64)], ids=str)
+@pytest.mark.parametrize(
+    "heads", [Heads(32, 8, 128), Heads(71, 1, 64), Heads(28, 4, 128), Heads(3, 3, 128)], ids=str
+)
 def test_long_contexts(sequences, heads, device):
     check_attention(sequences, heads, Scoring(heads.dim**-0.5), torch.float16)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from headrace_kernels import product_hopper, runtime
 from headrace_kernels.packing import pack
 from headrace_kernels.product import MOST_PACKED_ROWS, product
 from headrace_kernels.weights import Kind
@@ -54,7 +55,7 @@ def test_each_side_of_every_change_of_tiling(device):
 )
 def test_awkward_groupings(inputs, group, shuffled, device):
     weight = random_weight(Kind.INT4, 24, inputs, group, shuffled)
-    check(weight, torch.float16, [2, MOST_PACKED_ROWS + 1])
+    check(weight, torch.float16, [2, 20, MOST_PACKED_ROWS + 1])
 
 
 @needs_gpu
@@ -62,6 +63,22 @@ def test_awkward_groupings(inputs, group, shuffled, device):
 def test_real_shapes(outputs, inputs, device):
     weight = random_weight(Kind.INT4, outputs, inputs, 128)
     check(weight, torch.float16, [1, 9, 32, 100, 700])
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(6144, 4096), (4096, 14336), (28672, 512), (776, 1088)]
+)
+def test_each_side_of_every_change_of_division(outputs, inputs, dtype):
+    card, bands, tiles = runtime.card_of(torch.empty(0)), -(-outputs // 64) * 4, inputs // 64
+
+    def dispatch(rows):
+        within = product_hopper.FEWEST_ROWS <= rows <= product_hopper.MOST_ROWS
+        return within and product_hopper.divide(rows, bands, tiles, card.multiprocessors)
+
+    edges = [n for n in range(1, product_hopper.MOST_ROWS + 1) if dispatch(n) != dispatch(n + 1)]
+    weight = random_weight(Kind.INT4, outputs, inputs, 96 if outputs == 776 else 128)
+    check(weight, dtype, [n + extra for n in edges for extra in (0, 1)])
 
 
 def test_activations_of_the_wrong_width_are_refused(device):

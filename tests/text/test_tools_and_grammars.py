@@ -11,6 +11,7 @@ from headrace_queue.jobs import Chat, Job, Settings
 from headrace_workers.engine.interface import Limits, Output
 from headrace_workers.errors import BadRequest
 from headrace_workers.text.codec import Codec
+from headrace_workers.text.grammar import GrammarConstraint
 from tests.support.clients import user
 from tests.support.models import DENSE, edited_copy
 
@@ -74,7 +75,9 @@ def prepare(codec, messages=None, tools=(), schema=None, **fields):
 
 
 def allowed(prepared):
-    mask = int.from_bytes(prepared.request.constraint.allowed(), "little")
+    mask = int.from_bytes(
+        GrammarConstraint.masks([prepared.request.constraint]).tobytes(), "little"
+    )
     return [token for token in range(520) if mask >> token & 1]
 
 

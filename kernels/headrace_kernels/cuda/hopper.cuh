@@ -123,16 +123,23 @@ WIDE_MMA(128, 64, "{%64, %65, %66, %67}, %68, p, 1, 1, %69", "%70")
 
 // The same with `a` in shared memory. An `a` that a loop uses again must take this form: ptxas 13.0
 // gives its registers to another product's operand.
-#define WIDE_MMA_SHARED(n, count, inputs, adds) \
-  __device__ inline void wide_mma(float (&sums)[n / 8][4], u64 a, u64 b, int add) { \
-    asm volatile("{.reg .pred p; setp.ne.u32 p, " adds ", 0;" \
-                 " wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." HALF "." HALF \
-                 " {" NAMES_##count "}, " inputs ", p, 1, 1, 0, 0;}" \
-                 : SUMS_##count(sums, 0) \
-                 : "l"(a), "l"(b), "r"(add)); \
-  }
-WIDE_MMA_SHARED(64, 32, "%32, %33", "%34")
-WIDE_MMA_SHARED(128, 64, "%64, %65", "%66")
+__device__ inline void wide_mma(float (&sums)[16][4], u64 a, u64 b, int add) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %66, 0;"
+               " wgmma.mma_async.sync.aligned.m64n128k16.f32." HALF "." HALF
+               " {" NAMES_64 "}, %64, %65, p, 1, 1, 0, 0;}"
+               : SUMS_64(sums, 0)
+               : "l"(a), "l"(b), "r"(add));
+}
+
+// Moves registers between sets of four warps, each of which is left with COUNT a thread.
+template <int COUNT>
+__device__ inline void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+__device__ inline void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // Named barriers, which only `threads` of the block take part in. One side signals, and goes on.
 __device__ inline void signal(int name, int threads) {

@@ -1,8 +1,9 @@
 """What goes into an engine and what comes out. Importing this does not import torch."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Self
 
 Finish = Literal["stop", "length", "error"]
 """Why a request ended: an end token, its token limit, or what `Output.error` says."""
@@ -27,8 +28,9 @@ class Sampling:
 class Constraint(Protocol):
     """A grammar, at the point that a request's known tokens have reached."""
 
-    def allowed(self) -> bytes:
-        """Bit i is set if token i may come next. Its length is a multiple of 4."""
+    @classmethod
+    def masks(cls, constraints: Sequence[Self]) -> "array[int]":
+        """An equal run of int32 words for each, in which bit i is set if token i may come next."""
 
     def advance(self, token: int) -> str | None:
         """Returns the reason, if the grammar cannot go on."""

@@ -1,5 +1,8 @@
 """Turning a plan into work for the device, without ever waiting for it."""
 
+from array import array
+from itertools import accumulate
+
 import torch
 
 from headrace_workers.engine.graphs import MOST_ROWS, Graphs
@@ -8,6 +11,7 @@ from headrace_workers.engine.sampler import Sampler
 from headrace_workers.engine.scheduler import Chunk
 from headrace_workers.engine.staging import Shape, Staging, common_tokens
 from headrace_workers.engine.step import DeviceStep
+from headrace_workers.engine.transfer import upload
 from headrace_workers.model.interface import Model
 
 
@@ -31,20 +35,24 @@ class ModelRunner:
         for chunk in plan:
             if chunk.admitted:
                 self._sampler.admit(chunk.sequence)
-        return DeviceStep(plan, self._run(plan), self._model, self._sampler, self._logit_rows)
-
-    def _run(self, plan: list[Chunk]) -> torch.Tensor:
         sizes = [chunk.end - chunk.start for chunk in plan]
-        common = common_tokens(plan)
-        shape = Shape(sum(sizes), sizes.count(1), has_spans=sizes[-1] > 1, has_common=common > 0)
+        ends, common = list(accumulate(sizes)), common_tokens(plan)
+        shape = Shape(ends[-1], sizes.count(1), has_spans=sizes[-1] > 1, has_common=common > 0)
         if self._graphs and (padded := self._graphs.holding(shape)):
             self._staging.fill(plan, padded, common)
-            return self._graphs.replay(padded)
-        self._staging.fill(plan, shape, common)
-        return self._forward(shape)
-
-    def _forward(self, shape: Shape) -> torch.Tensor:
-        tokens, batch = self._staging.view(shape)
-        return self._model.forward(
-            self._sampler.token_ids.index_select(0, tokens), batch, self._cache
+            hidden = self._graphs.replay(padded)
+        else:
+            self._staging.fill(plan, shape, common)
+            wanted = None
+            if shape.has_spans and all(chunk.sequence.prompt_logprobs is None for chunk in plan):
+                wanted = upload(array("i", [end - 1 for end in ends]), self._cache.device)
+                ends = list(range(1, len(plan) + 1))
+            hidden = self._forward(shape, wanted)
+        return DeviceStep(
+            list(zip(plan, ends, strict=True)), hidden, self._model, self._sampler, self._logit_rows
         )
+
+    def _forward(self, shape: Shape, wanted: torch.Tensor | None = None) -> torch.Tensor:
+        tokens, batch = self._staging.view(shape)
+        ids = self._sampler.token_ids.index_select(0, tokens)
+        return self._model.forward(ids, batch, self._cache, wanted)

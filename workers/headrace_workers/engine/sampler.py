@@ -69,13 +69,16 @@ class Sampler:
             self._state.biases[slot].zero_().index_add_(0, ids, values)
 
     def draw(self, logits: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
-        draws, masks = array("i"), array("i")
+        held = {
+            c.sequence: x for c in chunks if (x := c.sequence.request.constraint) and not c.void
+        }
+        constraints = list(held.values())
+        masks = constraints[0].masks(constraints) if held else array("i")
+        draws, start, width = array("i"), 0, len(masks) // max(len(held), 1)
         for chunk in chunks:
-            draw, constraint = self._draws[chunk.sequence.slot], chunk.sequence.request.constraint
-            draw[:3] = array("i", (chunk.end, len(masks), 0))
-            if constraint and not chunk.void:
-                masks.frombytes(constraint.allowed())
-                draw[2] = len(masks) - draw[1]
+            draw = self._draws[chunk.sequence.slot]
+            draw[0], draw[1], draw[2] = chunk.end, start, width if chunk.sequence in held else 0
+            start += draw[2]
             draws += draw
         words = upload(draws + masks, self._device)
         return sample(logits, words[: len(draws)], self._state, words[len(draws) :])

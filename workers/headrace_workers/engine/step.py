@@ -1,7 +1,6 @@
 """A forward pass that is under way, and the tokens and log-probabilities that come of it."""
 
 from array import array
-from itertools import accumulate
 
 import torch
 
@@ -14,24 +13,23 @@ from headrace_workers.model.interface import Model
 
 
 class DeviceStep:
-    """`hidden` has a row for each token of the plan. `logit_rows` bounds those scored at once."""
+    """`ends` says where each chunk's rows end in `hidden`. `logit_rows` are scored at once."""
 
     def __init__(
         self,
-        plan: list[Chunk],
+        ends: list[tuple[Chunk, int]],
         hidden: torch.Tensor,
         model: Model,
         sampler: Sampler,
         logit_rows: int,
     ) -> None:
         self._model, self._sampler, self._logit_rows = model, sampler, logit_rows
-        ends = list(zip(plan, accumulate(chunk.end - chunk.start for chunk in plan), strict=True))
         self._prompts = {
             chunk.sequence: self._score(chunk, hidden[end - (chunk.end - chunk.start) : end])
             for chunk, end in ends
             if chunk.sequence.prompt_logprobs is not None
         }
-        self._drawing = [chunk for chunk in plan if chunk.draws]
+        self._drawing = [chunk for chunk, _ in ends if chunk.draws]
         self._asking = [
             row for row, c in enumerate(self._drawing) if c.sequence.request.logprobs is not None
         ]

@@ -43,12 +43,19 @@ class Decoder:
         )
         self.rotations = shape.rope.table(context).to(self.embedding.device)
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor, wanted: torch.Tensor | None
+    ) -> torch.Tensor:
         # Each sublayer's result is an update, which the next norm adds to the residual.
         residual, update = self.embedding.index_select(0, tokens).float(), None
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x = add_norm(residual, update, layer.attention_norm)
-            update = self._attention(layer, x, batch, layer_cache)
+            mixed = self._attention(layer, x, batch, layer_cache)
+            if (
+                wanted is not None and layer is self.layers[-1]
+            ):  # the others are in the cache by now
+                residual, x, mixed = (t.index_select(0, wanted) for t in (residual, x, mixed))
+            update = layer.output(mixed)
             if layer.mlp_norm:
                 x = add_norm(residual, None if self.shape.parallel else update, layer.mlp_norm)
             update = update + self._mlp(layer, x) if self.shape.parallel else self._mlp(layer, x)
@@ -64,7 +71,7 @@ class Decoder:
         queries = rotate_and_store(
             layer.qkv(x), cache, batch, heads, self.rotations, layer.head_norms
         )
-        return layer.output(attend(queries, cache, batch, heads, layer.scoring))
+        return attend(queries, cache, batch, heads, layer.scoring)
 
     def _mlp(self, layer: Layer, x: torch.Tensor) -> torch.Tensor:
         x = activate(layer.up(x), self.shape.activation, gated=len(self.shape.names.up) == 2)

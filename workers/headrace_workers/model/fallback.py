@@ -57,7 +57,9 @@ class BorrowedModel:
             last_hidden_state=inputs_embeds
         )
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor, wanted: torch.Tensor | None
+    ) -> torch.Tensor:
         step = _Step(batch, cache, self._heads, self._name)
         ids, positions = tokens.long()[None], batch.positions.long()[None]
         result = self._body(
@@ -68,7 +70,7 @@ class BorrowedModel:
                 self._name, f"{step.layers_done} of its {len(cache)} layers used our attention"
             )
         hidden: torch.Tensor = result.last_hidden_state[0]
-        return hidden
+        return hidden if wanted is None else hidden.index_select(0, wanted)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]

@@ -11,8 +11,10 @@ from headrace_workers.model.linear import Weights
 
 
 class Model(Protocol):
-    def forward(self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
-        """A final hidden state for each row. `cache` is [layer, block, ...]."""
+    def forward(
+        self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor, wanted: torch.Tensor | None
+    ) -> torch.Tensor:
+        """A final hidden state for each row, or each `wanted`. `cache` is [layer, block, ...]."""
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocab]."""

@@ -1,11 +1,13 @@
 """Grammars that hold an answer to a JSON schema, or to calls of the offered tools."""
 
 import json
+import os
 import threading
+from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from headrace_workers.errors import BadRequest
 from headrace_workers.text.answer_parser import END_THINK, THINK, Expectation
@@ -21,11 +23,18 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 class GrammarConstraint:
     """The engine's `Constraint`."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    _threads = LLExecutor(min(8, os.cpu_count() or 1))
 
-    def allowed(self) -> bytes:
-        return self._matcher.compute_bitmask()
+    def __init__(self, matcher: LLMatcher, vocab: int) -> None:
+        self._matcher, self._words = matcher, -(-vocab // 32)
+
+    @classmethod
+    def masks(cls, constraints: Sequence[Self]) -> "array[int]":
+        words, count = constraints[0]._words, len(constraints)
+        masks = array("i", [0]) * (words * count)
+        rows = [(constraint._matcher, row) for row, constraint in enumerate(constraints)]
+        cls._threads.unsafe_compute_mask_ptr(rows, masks.buffer_info()[0], 4 * words, count)
+        return masks
 
     def advance(self, token: int) -> str | None:
         if self._matcher.consume_token(token):
@@ -94,7 +103,7 @@ class Grammars:
                 field,
                 "invalid_json_schema",
             )
-        return GrammarConstraint(matcher)
+        return GrammarConstraint(matcher, self.tokenizer().vocab_size)
 
     def _call_rules(
         self, style: Style, functions: Sequence[dict[str, Any]], parallel: bool

@@ -1,6 +1,6 @@
 """Serve random weights in the shapes of models that are known for not starting elsewhere.
 
-Needs a GPU with 40 GB, and 30 GB of disk. Prints what each worker says of its memory, and its speed.
+Needs a GPU with 40 GB, and 30 GB of disk. Prints each worker's memory and speed.
 
     python -m benchmarks.large_models [--models falcon-7b,...]
 """

@@ -42,7 +42,8 @@ def replay_us(work: Callable[[], None]) -> float:
 
 def random_layers(mode: Mode, dtype: torch.dtype) -> list[Packed]:
     device = torch.device("cuda")
-    one = [pack(quantize(torch.randn(s, device=device), mode, device), dtype) for s in SHAPES]
+    made = (quantize(torch.randn(shape, device=device), mode, device) for shape in SHAPES)
+    one = [pack(replace(w, scales=w.scales.to(dtype).float()), dtype) for w in made]  # as stored
     return [replace(w, codes=w.codes.clone(), scales=w.scales.clone()) for w in one * LAYERS]
 
 

@@ -66,6 +66,7 @@ def pack(weight: Quantized, dtype: torch.dtype) -> Packed:
             "KIND": weight.kind.name,
             "INPUTS": padded_inputs,
             "GROUP": group,
+            "HALF_SCALES": torch.equal(weight.scales.to(dtype).float(), weight.scales),
             "TABLE": ",".join(map(str, table)),
         },
     )

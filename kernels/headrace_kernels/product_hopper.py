@@ -97,23 +97,22 @@ def constants_of(division: Division, group: int) -> dict[str, int]:
 
 @cache
 def divide(rows: int, bands: int, tiles: int, multiprocessors: int) -> Division:
-    """Blocks that run alone can use every multiprocessor, but large clusters leave some idle."""
-
-    def room(splits: int, resident: int) -> int:
-        return int(resident * multiprocessors * (1 if splits <= 2 else 0.85))
-
+    """The constants were fitted on an H100, inside whole steps."""
     choices = [splits for splits in range(1, 8) if splits == 1 or tiles >= 4 * splits]
-    if rows <= 64:  # memory sets the pace, so the more blocks that run at once, the better
-        splits = max(s for s in choices if s == 1 or s * blocks_for(bands, 8) <= room(s, 2))
-        block_rows = next(n for n in (16, 32, 64) if rows <= n)
-        return Division(block_rows, 2, splits, slice=4 if block_rows < 64 else 2, resident=2)
+    if rows <= 64:
+        # Memory sets the pace. Half a block's room is left for the next kernel to fetch ahead in.
+        room, block_rows = 1.5 * multiprocessors, next(n for n in (16, 32, 64) if rows <= n)
+        teams = 1 if rows <= 32 and tiles <= 128 and bands / 2 <= room else 2
+        splits = max(s for s in choices if s == 1 or s * blocks_for(bands, 4 * teams) <= room)
+        return Division(block_rows, teams, splits, slice=4 if rows <= 32 else 2, resident=2)
 
     def cost(division: Division) -> float:
-        """In the time that one team takes over one tile. The constants were fitted on an H100."""
+        """In the time that one team takes over one tile."""
         teams, splits = division.teams, division.splits
         blocks = blocks_for(rows, 128) * blocks_for(bands, 4 * teams) * splits
         ending = 10 + 6 * teams if splits == 1 else 15 * teams + 2 * splits
-        return blocks_for(blocks, room(splits, 1)) * (tiles / splits * (teams + 0.65) + ending)
+        usable = int(multiprocessors * (1 if splits <= 2 else 0.85))  # large clusters leave gaps
+        return blocks_for(blocks, usable) * (tiles / splits * (teams + 0.65) + ending)
 
     return min(
         (Division(128, teams, splits) for teams in (2, 3, 4) for splits in choices), key=cost

@@ -20,7 +20,8 @@ CONSTANTS = {
     "attend_common": [HEADS | {"CAPPED": 0}],
     "attend_prefill_hopper": [HEADS | {"CAPPED": 0} | hopper_constants(Heads(32, 8, 128))],
     "product_hopper": [
-        PACKED[0] | constants_of(divide(rows, 256, 64, 132), 128) for rows in (16, 32, 64, 512)
+        PACKED[0] | {"HALF_SCALES": 1} | constants_of(divide(rows, 256, 64, 132), 128)
+        for rows in (16, 32, 64, 512)
     ],
     "expand": PACKED,
     "gather": [{}],

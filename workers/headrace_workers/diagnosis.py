@@ -9,6 +9,7 @@ import torch
 from headrace_kernels.compiler import CodeCache, nvrtc_version
 from headrace_kernels.errors import KernelError
 from headrace_kernels.product import MOST_PACKED_ROWS
+from headrace_kernels.product_hopper import MOST_ROWS
 from headrace_kernels.weights import Kind
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.reader import Estimate, Survey
@@ -101,4 +102,6 @@ def _kernel(kind: Kind | None, hardware: Hardware) -> str:
         return "torch" if kind is None else "expanded once, then torch"
     if kind is None:
         return "cuBLAS"
+    if kind is Kind.INT4 and hardware.capability == 90:
+        return f"packed int4 product by mma, wgmma to {MOST_ROWS} rows, then expand and cuBLAS"
     return f"packed {kind.value} product to {MOST_PACKED_ROWS} rows, then expand and cuBLAS"

@@ -5,7 +5,7 @@
 // 16 keys are mma's rows and the team its columns, and the cache goes straight to registers. The
 // WARPS take cache blocks in turn and merge in shared memory. Splits merge through `partials`,
 // and the last to arrive, by the count in `arrivals`, writes the result and clears the count.
-// If `common` is given, it holds attend_common's partials, and the context starts after that prefix.
+// If `common` is given, it holds attend_common's partials, and the context starts after those.
 #include "paged.cuh"
 
 constexpr int CHUNKS = DIM / 32;

@@ -10,7 +10,8 @@
 #include "row_softmax.cuh"
 
 constexpr int KEYS = 128, STAGES = 3, WORKERS = 128 * TEAMS;
-constexpr int ITEMS_PER_KV = (SHARING + TEAMS - 1) / TEAMS, ITEMS_PER_SPAN = ITEMS_PER_KV * KV_HEADS;
+constexpr int ITEMS_PER_KV = (SHARING + TEAMS - 1) / TEAMS;
+constexpr int ITEMS_PER_SPAN = ITEMS_PER_KV * KV_HEADS;
 enum NamedBarrier { FIRST_TURN = 1, SECOND_TURN, CLEARED };
 
 struct Octave {  // 8 positions, in swizzled atoms of 64 dimensions
@@ -33,7 +34,8 @@ struct Item {
 
   __device__ Item(int number, const int* spans, const int* positions, int window)
       : span(spans + number / ITEMS_PER_SPAN * 2, positions, window),
-        kv_head(number % ITEMS_PER_SPAN / ITEMS_PER_KV), first_member(number % ITEMS_PER_KV * TEAMS),
+        kv_head(number % ITEMS_PER_SPAN / ITEMS_PER_KV),
+        first_member(number % ITEMS_PER_KV * TEAMS),
         begin(span.earliest_key() / BLOCK * BLOCK), tiles((span.last - begin) / KEYS + 1) {}
 
   // Later spans have longer contexts. They are dealt first, back and forth, to even out the work.
@@ -54,7 +56,8 @@ __device__ inline void fetch(Shared& shared, const Item& item, const TensorMap& 
     if (lane == 0) shared.full[stage].arrive_expecting(sizeof(Stage));
     __syncwarp();
     if (lane < KEYS / BLOCK)
-      copy_slab(&shared.ring[stage][2 * lane], cache, shared.full[stage], (block * KV_HEADS + item.kv_head) * 4);
+      copy_slab(&shared.ring[stage][2 * lane], cache, shared.full[stage],
+                (block * KV_HEADS + item.kv_head) * 4);
     if (tile == 0 && lane == 0) {
       if (round) shared.queries_empty.wait(round - 1);
       shared.queries_full.arrive_expecting(sizeof(shared.queries));
@@ -83,7 +86,8 @@ __device__ inline void start_keys(Products& products, const Queries& q, const St
   commit_products();
 }
 
-__device__ inline void start_values(RowSoftmax& softmax, const Weights& weights, const Stage& stage) {
+__device__ inline void start_values(RowSoftmax& softmax, const Weights& weights,
+                                    const Stage& stage) {
   UNROLL for (int k = 0; k < KEYS / 16; ++k)
     wide_mma<1>(softmax.sums, weights[k], describe(stage[2 * k].values, sizeof(Octave), 1024));
   commit_products();

@@ -54,10 +54,12 @@ __device__ inline void publish_shared() {
   "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes "
 
 // Starts a copy of the map's box, at coordinates that are given innermost first.
-__device__ inline void copy_box(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
+__device__ inline void copy_box(void* to, const TensorMap& map, Barrier& done, int x, int y,
+                                int z) {
   asm volatile(TENSOR_COPY(3) "[%0], [%1, {%3, %4, %5}], [%2];"
                :
-               : "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z)
+               : "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
+                 "r"(x), "r"(y), "r"(z)
                : "memory");
 }
 
@@ -109,7 +111,8 @@ __device__ inline u64 describe(const void* start, int down, int across = 16) {
 // b's atoms are its columns, or with TRANSPOSED its rows. It runs on until `finish_products`.
 #define WIDE_MMA(n, count, inputs, adds) \
   template <int TRANSPOSED = 0> \
-  __device__ inline void wide_mma(float (&sums)[n / 8][4], const u32 (&a)[4], u64 b, int add = 1) { \
+  __device__ inline void wide_mma(float (&sums)[n / 8][4], const u32 (&a)[4], u64 b, \
+                                  int add = 1) { \
     asm volatile("{.reg .pred p; setp.ne.u32 p, " adds ", 0;" \
                  " wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." HALF "." HALF \
                  " {" NAMES_##count "}, " inputs ";}" \

@@ -8,7 +8,8 @@
 //   codes   [outputs / 16][INPUTS / 64][BITS / 4][lane] of 16 bytes
 //   scales  [outputs / 16][GROUPS][g][2] words: a float32 whose low byte is the zero point
 //
-// Constants: KIND, INPUTS, GROUP (a multiple of 32), and for a codebook its halves as TABLE.
+// Constants: KIND, INPUTS, GROUP (a multiple of 32), for a codebook its halves as TABLE, and
+// HALF_SCALES if every scale is exact as a half.
 #pragma once
 #include "common.cuh"
 

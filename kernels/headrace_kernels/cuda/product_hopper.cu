@@ -31,15 +31,17 @@ struct Shared {
 // pair t of each of the four octets in a chunk instead.
 __device__ inline void expand_tile(u32 (&a)[4][4], const Stage& stage, int step, int tile) {
   const int band = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  u32 offsets[SPANS][2], scales[SPANS][2];
+  u32 offsets[SPANS][2], scales[SPANS][2], remainders[SPANS][2];
   UNROLL for (int span = 0; span < SPANS; ++span) {
     constexpr bool ALIGNED = 64 * SLICE % GROUP == 0 || GROUP % (64 * SLICE) == 0;
     const u32 first = ALIGNED ? 0 : 64 * SLICE * step;
-    const auto words = stage.scales[band][(first + 64 * tile + 32 * span) / GROUP - first / GROUP][g];
+    const int group = (first + 64 * tile + 32 * span) / GROUP - first / GROUP;
+    const auto words = stage.scales[band][group][g];
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const float scale = __uint_as_float(words[lower] & ~0xffu);
       offsets[span][lower] = (words[lower] & 0xff) * BOTH + (BASE | SIGNS);
       scales[span][lower] = to_pair(scale, scale);
+      remainders[span][lower] = BOTH * to_half(scale - to_float(scales[span][lower]));
     }
   }
   const int line = 4 * tile + g / 2;
@@ -49,7 +51,10 @@ __device__ inline void expand_tile(u32 (&a)[4][4], const Stage& stage, int step,
       const int chunk = i / 2, lower = i % 2;
       const u32 biased = and_or(words[i] >> 4 * t, BOTH * 0xf, BASE);
       const u32 centred = fma_pair(biased, ONES, offsets[chunk % SPANS][lower]);
-      a[2 * chunk + octet / 2][octet % 2 * 2 + lower] = fma_pair(centred, scales[chunk % SPANS][lower], SIGNS);
+      const u32 rest =
+          HALF_SCALES ? SIGNS : fma_pair(centred, remainders[chunk % SPANS][lower], SIGNS);
+      a[2 * chunk + octet / 2][octet % 2 * 2 + lower] =
+          fma_pair(centred, scales[chunk % SPANS][lower], rest);
     }
   }
 }
@@ -64,7 +69,8 @@ __device__ inline void write_out(u16* out, const Shared& shared, const u16* bias
                            row < min(ROWS, rows - first_row); row += AT_ONCE * SPLITS) {
     Vector<float, 4> parts[SPLITS];
     const float* own = &shared.sums[row][column];
-    UNROLL for (int s = 0; s < SPLITS; ++s) parts[s] = SPLITS > 1 ? load_from_block(own, s) : load<4>(own);
+    UNROLL for (int s = 0; s < SPLITS; ++s)
+      parts[s] = SPLITS > 1 ? load_from_block(own, s) : load<4>(own);
     Vector<u16, 4> result;
     UNROLL for (int i = 0; i < 4; ++i) {
       float sum = to_float(biases[i]);

@@ -20,7 +20,8 @@ struct RowSoftmax {
     if (!all_visible)
       UNROLL for (int j = 0; j < OCTAVES; ++j)
         UNROLL for (int i = 0; i < 4; ++i)
-          products[j][i] = hidden(i / 2, 8 * j + threadIdx.x % 4 * 2 + i % 2) ? -INF : products[j][i];
+          products[j][i] =
+              hidden(i / 2, 8 * j + threadIdx.x % 4 * 2 + i % 2) ? -INF : products[j][i];
 
     UNROLL for (int r = 0; r < 2; ++r) {
       float top = -INF;
@@ -53,7 +54,8 @@ struct RowSoftmax {
     const float share = 1.0f / across_lanes<1, 2>(total[r], Sum());
     UNROLL for (int j = 0; j < DIM / 8; ++j)
       if (const int d = 8 * j + threadIdx.x % 4 * 2; target && d < HEAD_DIM)
-        *reinterpret_cast<u32*>(target + d) = to_pair(sums[j][2 * r] * share, sums[j][2 * r + 1] * share);
+        *reinterpret_cast<u32*>(target + d) =
+            to_pair(sums[j][2 * r] * share, sums[j][2 * r + 1] * share);
   }
 
   __device__ void write_partial(int r, float* target) const {
@@ -74,14 +76,19 @@ struct Span {
       : first_row(listed[0]), rows(listed[1]), first(positions[first_row]), last(first + rows - 1),
         window(window), own{min(place(0), rows - 1), min(place(1), rows - 1)} {}
 
-  __device__ static int place(int r) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r; }
+  __device__ static int place(int r) {
+    return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
+  }
   __device__ int earliest_key() const { return max(0, first - window + 1); }
-  __device__ bool sees_all(int start, int keys) const { return start + keys - 1 <= first && start > last - window; }
+  __device__ bool sees_all(int start, int keys) const {
+    return start + keys - 1 <= first && start > last - window;
+  }
   __device__ bool hides(int r, int key) const { return u32(first + own[r] - key) >= u32(window); }
   __device__ i64 index(int r, int head) const { return i64(first_row + own[r]) * HEADS + head; }
 
   __device__ void write(const RowSoftmax& softmax, u16* out, int head) const {
     UNROLL for (int r = 0; r < 2; ++r)
-      softmax.write_result(r, place(r) < rows && head < HEADS ? out + index(r, head) * HEAD_DIM : nullptr);
+      softmax.write_result(
+          r, place(r) < rows && head < HEADS ? out + index(r, head) * HEAD_DIM : nullptr);
   }
 };

@@ -147,7 +147,8 @@ sample(int* chosen, int* latest, float* all_logits, const Draw* draws, int* all_
   best.agree();
 
   const bool sound = fabsf(best.score) < INF;
-  const int token = !sound ? -1 : draw.temperature > 0 ? race(draw, logits, best.score) : best.token;
+  const int token =
+      !sound ? -1 : draw.temperature > 0 ? race(draw, logits, best.score) : best.token;
   if (threadIdx.x) return;
   chosen[blockIdx.x] = token;
   latest[draw.slot] = max(token, 0);

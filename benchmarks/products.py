@@ -1,10 +1,9 @@
-#!/usr/bin/env python3
 """Time one Llama-3.1-8B layer's four products on the GPU, for each layout and row count.
 
 A figure is the median replay of a CUDA graph over eight layers' distinct weights, so the L2 cache
 is no help. Bandwidth counts the packed codes and scales.
 
-    products.py [--layouts int4,nf4] [--rows 1,8,32]
+    python -m benchmarks.products [--layouts int4,nf4] [--rows 1,8,32]
 """
 
 import argparse

@@ -38,7 +38,7 @@ LAYER_FLOPS, HEAD_FLOPS, KEY_FLOPS, KEY_BYTES = 13.96e9, 1.05e9, 524_288, 131_07
 
 
 def limit(name: str, kind: str) -> float:
-    """Prefill at peak arithmetic, then each decode step at whichever of that or memory is slower."""
+    """Prefill at peak arithmetic, then each decode step at the slower of that and memory."""
     load = WORKLOADS[name.partition(",")[0]]
     fresh, own_context = load.prompt - load.shared, load.prompt - load.shared + load.output / 2
     prefill_s = load.clients * fresh * (LAYER_FLOPS + KEY_FLOPS * (load.shared + fresh / 2)) / FLOPS
@@ -92,7 +92,8 @@ def plot(results: dict[str, Any]) -> str:
     ):
         marks.append(f'<rect x="{x}" y="405" width="14" height="14" fill="{colour}"/>')
         marks.append(f'<text x="{x + 20}" y="416">{label}</text>')
-    opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 840 432" font-family="sans-serif" font-size="12">'
+    font = 'font-family="sans-serif" font-size="12"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 840 432" {font}>'
     return "\n".join([opening, '<rect width="840" height="432" fill="white"/>', *marks, "</svg>\n"])
 
 

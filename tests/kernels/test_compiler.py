@@ -48,6 +48,15 @@ def test_every_kernel_compiles(name, target):
             assert compile_variant(variant, target).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_no_array_falls_into_local_memory(name):
+    """That costs several times the speed, and no test of the numbers would notice."""
+    for constants in CONSTANTS[name]:
+        assert b".local" not in compile_variant(
+            Variant(name, (("BF16", 0), *constants.items())), "compute_90a"
+        )
+
+
 def test_a_failure_quotes_the_compiler():
     with pytest.raises(KernelError, match='identifier "VOCAB" is undefined'):
         compile_variant(Variant("sample", (("BF16", 0),)), "sm_80")

@@ -63,11 +63,27 @@ __device__ inline void decode_fp8(const u32* octet, u32 (&pairs)[4]) {
   }
 }
 
+// The low (SHIFT 0) or high (8) bytes of four consecutive codebook entries.
+template <int SHIFT>
+__device__ inline u32 table_bytes(int first) {
+  constexpr u32 table[16] = {TABLE};
+  u32 bytes = 0;
+  UNROLL for (int i = 0; i < 4; ++i) bytes |= (table[first + i] >> SHIFT & 0xff) << 8 * i;
+  return bytes;
+}
+
+// Indexing the table would put it in local memory, so its bytes are picked from constants.
+template <int SHIFT>
+__device__ inline u32 look_up(u32 low_bits, u32 choice) {
+  return pick_bytes(pick_bytes(table_bytes<SHIFT>(0), table_bytes<SHIFT>(4), low_bits),
+                    pick_bytes(table_bytes<SHIFT>(8), table_bytes<SHIFT>(12), low_bits), choice);
+}
+
 // Lane i holds entry i % 16, so a shuffle looks a code up, and leaves the integer units free.
 __device__ inline void decode_codebook(const u32* octet, u32 (&pairs)[4]) {
-  constexpr u32 table[16] = {TABLE};
-  u32 entry = 0;
-  UNROLL for (int i = 0; i < 16; ++i) entry |= threadIdx.x % 16 == i ? table[i] : 0;
+  const u32 lane = threadIdx.x % 16, choice = 0x3210 | lane >> 3 << 2;
+  const u32 entry =
+      (look_up<0>(lane & 7, choice) & 0xff) | (look_up<8>(lane & 7, choice) & 0xff) << 8;
   UNROLL for (int i = 0; i < 4; ++i)
     pairs[i] = __shfl_sync(~0u, entry, octet[0] >> 8 * i, 16) +
                __shfl_sync(~0u, entry << 16, octet[0] >> (8 * i + 4), 16);

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
+import msgspec
+
 from headrace_gateway import limits
 from headrace_gateway.admin.metrics import Metrics
 from headrace_gateway.errors import ApiError
@@ -29,6 +31,13 @@ class Order:
     head_start_s: float = 0.0
     affinities: Sequence[bytes] = ()  # one for each prompt
     created: int = field(default_factory=lambda: int(time.time()))
+
+    def __post_init__(self) -> None:
+        if self.n > 1 and self.n * len(msgspec.msgpack.encode(self.prompts)) > limits.QUEUED_BYTES:
+            message = (
+                f"The prompt times n of {self.n} is over {limits.QUEUED_BYTES:,} bytes. Lower n."
+            )
+            raise ApiError(400, message, "n", "too_large")
 
 
 @dataclass

@@ -26,8 +26,8 @@ def read_keys(path: Path) -> dict[str, tuple[str, Quota]]:
 
     def fault(finding: str) -> GatewayCannotStart:
         return GatewayCannotStart(
-            f"The keys file {path} {finding}. It is TOML, with a table for each key:\n"
-            '  [team-a]\n  key = "sk-..."\n  requests_per_minute = 600'
+            f"The keys file {path} {finding}. Write TOML, with a [name] for each key and "
+            'key = "..." on the next line.'
         )
 
     try:

@@ -4,6 +4,7 @@ BODY_BYTES = 16 << 20
 NESTING = 64
 CHOICES = 128
 PROMPTS = 2048  # times n
+QUEUED_BYTES = 64 << 20  # the prompts times n, as each choice is a job with its own copy
 MESSAGES = 10_000
 STOP_STRINGS = 32
 STOP_CHARACTERS = 1024

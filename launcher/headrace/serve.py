@@ -4,11 +4,12 @@ import json
 import logging
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +22,8 @@ from headrace.roles import engine_options
 from headrace.supervisor import Child
 from headrace_gateway.keyfile import read_keys
 from headrace_gateway.listener import listen
-from headrace_queue.connection import check, redacted
+from headrace_queue.cards import has_ready_worker
+from headrace_queue.connection import REDIS_ERRORS, check, connect, redacted
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +85,7 @@ def serve(
             )
         gateway = start("gateway", ["gateway", f"--model={name}"], http)
 
-        if _await_ready(children, http, signals):
+        if _await_ready(children, http, url, name, signals):
             _announce(name, http, logs)
         while not signals:
             for child in children:
@@ -113,17 +115,19 @@ def _address(http: GatewayFlags) -> str:
     return f"http://[{host}]:{http.port}" if ":" in host else f"http://{host}:{http.port}"
 
 
-def _await_ready(children: list[Child], http: GatewayFlags, signals: list[int]) -> bool:
-    with httpx.Client(trust_env=False, timeout=2) as client:
+def _await_ready(
+    children: list[Child], http: GatewayFlags, url: str, model: str, signals: list[int]
+) -> bool:
+    """In a shared pool /ready may hold for another's sake, so our own worker is looked for too."""
+    with httpx.Client(trust_env=False, timeout=2) as client, connect(url) as redis:
         while not signals:
             if dead := next((child for child in children if not child.running), None):
                 time.sleep(0.6)  # time for the gateway to give waiting clients the reason
                 raise CommandFailed(dead.cause_of_death())
-            try:
-                if client.get(f"{_address(http)}/ready").is_success:
+            with suppress(httpx.TransportError, *REDIS_ERRORS):
+                ours = has_ready_worker(redis, model, socket.gethostname())
+                if ours and client.get(f"{_address(http)}/ready").is_success:
                     return True
-            except httpx.TransportError:
-                pass
             time.sleep(0.1)
     return False
 

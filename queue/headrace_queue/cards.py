@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from redis import Redis
+
+from headrace_queue import keys
 
 
 class Card(Struct):
@@ -49,3 +52,11 @@ def read_cards(stored: Mapping[bytes, bytes]) -> Iterator[Card]:
     for packed in stored.values():
         with suppress(msgspec.DecodeError):  # a later release's, perhaps
             yield msgspec.msgpack.decode(packed, type=Card)
+
+
+def has_ready_worker(redis: Redis, model: str, host: str) -> bool:
+    pipe: Any = redis.pipeline(transaction=False)
+    stored, (now_s, _) = pipe.hgetall(keys.cards(model)).time().execute()
+    return any(
+        c.state == "ready" and c.host == host and not c.expired(now_s) for c in read_cards(stored)
+    )

@@ -171,3 +171,8 @@ def test_a_config_as_windows_saves_it(folder, encoding):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert generate(small_engine(folder), [[5, 6]], 4) == generate(small_engine(DENSE), [[5, 6]], 4)
+
+
+def test_numbers_as_people_type_them(tmp_path):
+    folder = edited_copy(DENSE, tmp_path, max_position_embeddings=512.0, hidden_size="128")
+    assert small_engine(folder).limits.max_total_tokens == 512

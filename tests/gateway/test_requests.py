@@ -40,6 +40,7 @@ def test_token_ids_are_returned_even_while_text_is_held(gateway):
     [
         ({"n": limits.CHOICES + 1}, "n"),
         ({"n": True}, "n"),
+        ({"n": 128, "messages": [user("a" * 600_000)]}, "n"),
         ({"best_of": 3}, "best_of"),
         ({"stop": ["x"] * (limits.STOP_STRINGS + 1)}, "stop"),
         ({"stop": ["x", 5]}, "stop[1]"),

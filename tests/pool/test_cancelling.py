@@ -1,7 +1,5 @@
 import asyncio
 
-import pytest
-
 from benchmarks.cluster import wait_for
 from benchmarks.gateway import churn
 from benchmarks.streams import Stream, read_all
@@ -68,11 +66,10 @@ def test_a_client_that_stops_reading_is_dropped(cluster):
     assert healthy.intact
 
 
-@pytest.mark.parametrize("count", [900])
-def test_redis_is_left_with_only_the_cards(either_queue, count):
+def test_redis_is_left_with_only_the_cards(either_queue):
     either_queue.cheap_worker("--step-ms", 1)
     gateway = either_queue.gateway("--model", "cheap")
-    asyncio.run(churn(gateway, count))
+    asyncio.run(churn(gateway, 900))
     await_jobs(gateway, 0)
     assert sorted(either_queue.client().keys()) == [b"hr1:models", b"hr1:{cheap}:workers"]
     assert all_blocks_free(gateway)

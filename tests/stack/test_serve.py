@@ -100,6 +100,7 @@ def test_a_worker_that_cannot_start_tells_clients_why(tmp_path):
     folder = edited_copy(TINY, tmp_path, lambda weights: weights.pop("model.norm.weight"))
     with Cluster() as cluster:
         gateway = cluster.gateway("--model", "cheap")
+        cluster.cheap_worker("--model", "another")  # which makes the pool ready without ours
         waiting = in_background(complete, gateway)
         words = last_words(
             "serve", folder, *NAMED, "-p", free_port(), "--redis-url", cluster.redis_url

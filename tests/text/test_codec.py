@@ -140,3 +140,8 @@ def test_both_limits_are_inclusive():
         prepare(codec, Text("1" * 51), max_tokens=1)
     with pytest.raises(BadRequest, match="Lower max_tokens to 150"):
         prepare(codec, Text("1" * 50), max_tokens=151)
+
+
+def test_a_resumed_job_that_has_outgrown_this_worker_is_refused():
+    with pytest.raises(BadRequest, match="context is 200"):
+        prepare(Codec(DENSE), Text("1" * 50), delivered=[9] * 151)

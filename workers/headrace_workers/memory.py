@@ -1,6 +1,5 @@
 """Dividing a device's free memory between weights, scratch and the KV cache."""
 
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ from headrace_workers.engine.interface import EngineOptions, Limits
 from headrace_workers.errors import StartupError
 from headrace_workers.hardware import Hardware
 from headrace_workers.model.interface import Blueprint
-
-log = logging.getLogger(__name__)
 
 _GB = 10**9
 _GPU_RESERVE = _GB  # cuBLAS, CUDA graphs, loaded kernels and the allocator's waste

@@ -90,14 +90,11 @@ def make_plan(
     shrunk = replace(options, max_total_tokens=None, cache_tokens=None)
     lean = replace(shrunk, max_sequences=8, step_tokens=512)
     lean_flags = "--max-total-tokens {context} --max-sequences 8 --max-batch-prefill-tokens 512"
-    remedies = {"--max-total-tokens {context}": lambda: replan(options=shrunk)}
-    if options.cache_tokens:
-        remedies = {
-            "Leaving --cache-tokens out, with --max-total-tokens {context},": lambda: replan(
-                options=shrunk
-            )
-        }
-    remedies[lean_flags] = lambda: replan(options=lean)
+    unset = "Leaving --cache-tokens out, with " * bool(options.cache_tokens)
+    remedies = {
+        unset + "--max-total-tokens {context}": lambda: replan(options=shrunk),
+        unset + lean_flags: lambda: replan(options=lean),
+    }
     if hardware.is_gpu and (mode or not survey.quantized_values):
         remedies["--quantize int8"] = lambda: replan(surveyed(MODES["int8"]))
         remedies["--quantize int4"] = lambda: replan(surveyed(MODES["int4"]))

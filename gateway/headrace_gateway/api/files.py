@@ -25,7 +25,7 @@ _FORM = {
     "properties": {
         "file": {"type": "string", "format": "binary"},
         "purpose": {"const": "batch"},
-        "expires_after[seconds]": {"type": "integer", "minimum": 3600},
+        "expires_after[seconds]": {"type": "integer", "minimum": 1},
     },
 }
 

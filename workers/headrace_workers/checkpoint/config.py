@@ -16,7 +16,10 @@ _REQUIRED: Any = object()
 
 
 class Config:
-    """A JSON object. A null counts as absent, and of several keys the first present is used."""
+    """A JSON object. A null counts as absent, and of several keys the first present is used.
+
+    Hand-edited files write 4096 as 4096.0 or "4096", so those are read too.
+    """
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values = values
@@ -35,7 +38,7 @@ class Config:
             if (value := self.values.get(key)) is None:
                 continue
             try:
-                return cast(T, msgspec.convert(value, kind))
+                return cast(T, msgspec.convert(value, kind, strict=False))
             except msgspec.ValidationError as error:
                 raise self.error(f'"{key}" is {json.dumps(value)[:60]} ({error})') from error
         if default is _REQUIRED:

@@ -121,8 +121,8 @@ class Codec:
                 field,
                 "context_length_exceeded",
             )
-        if wanted is None:
-            return max(total - length, len(job.delivered))
+        if wanted is None:  # a resumed job may come from a worker with a longer context
+            wanted = max(total - length, len(job.delivered))
         if length + wanted > total:
             name = job.field_names.get("max_tokens", "max_tokens")
             raise BadRequest(

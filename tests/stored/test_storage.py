@@ -40,7 +40,7 @@ def test_the_cap_holds_and_deleting_or_expiry_makes_room(gateway):
     def upload(**options):
         return client.files.create(file=("f", content), purpose="batch", **options)
 
-    first, _ = upload(), upload(expires_after={"anchor": "created_at", "seconds": 3})
+    first, _ = upload(), upload(expires_after={"anchor": "created_at", "seconds": 6})
     with pytest.raises(openai.BadRequestError, match="--storage-cap-mb"):
         upload()
     unstored = client.responses.create(**SHORT)
@@ -51,7 +51,7 @@ def test_the_cap_holds_and_deleting_or_expiry_makes_room(gateway):
     )
     assert client.files.content(first.id).content == content
 
-    time.sleep(3.1)
+    time.sleep(6.1)
     upload()
     assert [client.files.delete(file.id).deleted for file in client.files.list(limit=1)] == [
         True,

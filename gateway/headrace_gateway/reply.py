@@ -75,7 +75,8 @@ class Reply(Response):
             return
         finally:
             if caller.quota:
-                gateway.quotas.release(caller.name, scope["state"]["request_id"])
+                # Before the reply ends, since the client's next request may go to another gateway.
+                await gateway.quotas.release(caller.name, scope["state"]["request_id"]).wait()
         if isinstance(response, bytes):
             await send({"type": "http.response.body", "body": response})
         else:

@@ -55,6 +55,7 @@ class Quotas:
         self._closed: dict[str, set[str]] = defaultdict(set)
         self._spent: Counter[str] = Counter()
         self._changed = asyncio.Event()
+        self._written = asyncio.Event()
         self._renewed_s = 0.0
 
     async def admit(self, name: str, quota: Quota, request: str) -> Admission:
@@ -67,11 +68,13 @@ class Quotas:
     def spend(self, name: str, tokens: int) -> None:
         self._spent[name] += tokens
 
-    def release(self, name: str, request: str) -> None:
+    def release(self, name: str, request: str) -> asyncio.Event:
+        """The event is set once other gateways can see this, or Redis has failed to hear it."""
         if request in self._open.get(name, ()):
             self._open[name].remove(request)
             self._closed[name].add(request)
         self._changed.set()
+        return self._written
 
     async def run(self) -> None:
         while True:
@@ -79,6 +82,7 @@ class Quotas:
                 async with asyncio.timeout(_RENEW_EVERY_S):
                     await self._changed.wait()
             self._changed.clear()
+            written, self._written = self._written, asyncio.Event()
             asking, self._asking = [asked for asked in self._asking if not asked[-1].done()], []
             changes = list(
                 self._changes()
@@ -94,6 +98,7 @@ class Quotas:
                 for *_, answer in asking:
                     if not answer.done():
                         answer.set_exception(error)
+            written.set()
 
     def _changes(self) -> Iterator[Command]:
         for name, requests in self._closed.items():

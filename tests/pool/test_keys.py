@@ -6,7 +6,7 @@ from benchmarks.cluster import wait_for
 from headrace_gateway.keyfile import read_keys
 from headrace_gateway.settings import GatewayCannotStart
 from headrace_queue.quotas import Quota
-from tests.pool.support import await_jobs, complete, open_request
+from tests.pool.support import complete, open_request
 from tests.support.clients import error_of
 
 KEYS = """
@@ -40,7 +40,6 @@ def test_limits_are_shared_by_all_gateways(gateways):
 
     assert complete(gateways[0], 10, key="secret-2").headers["x-ratelimit-limit-tokens"] == "20"
     assert complete(gateways[0], 10, key="secret-2").headers["x-ratelimit-remaining-tokens"] == "7"
-    await_jobs(gateways[0], 0)
     assert "20 tokens a minute" in error_of(complete(gateways[1], key="secret-2"), 429)["message"]
 
     lines = [json.loads(line) for g in gateways for line in g.process.log.splitlines()]
@@ -53,10 +52,10 @@ def test_limits_are_shared_by_all_gateways(gateways):
 
 def test_concurrency_is_not_leaked_by_a_cancel_or_a_killed_gateway(gateways):
     first, second = gateways
-    assert all(complete(first, key="secret-3").is_success for _ in range(5))
+    assert all(complete(gateways[i % 2], 1, key="secret-3").is_success for i in range(40))
     for ending in (lambda raw: raw.close(), lambda raw: first.process.crash()):
-        with open_request(first, key="secret-3") as raw:
-            await_jobs(second, 1)
+        with open_request(first, key="secret-3", stream=True) as raw:
+            assert raw.recv(12) == b"HTTP/1.1 200"
             assert (
                 "1 requests at once" in error_of(complete(second, key="secret-3"), 429)["message"]
             )

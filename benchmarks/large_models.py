@@ -95,6 +95,9 @@ class RandomWeights:
     def has(self, name: str) -> bool:
         return False
 
+    def shared(self, embedding: str, head: str) -> str:
+        return embedding
+
     def tensor(self, name: str, *size: int) -> torch.Tensor:
         path = self._folder / f"{name}.safetensors"
         if self._hollow:

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from headrace_workers.checkpoint.store import Stored, TensorStore
 from headrace_workers.engine.interface import Request
 from headrace_workers.errors import StartupError
 from tests.support.models import (
@@ -144,6 +145,34 @@ def test_rarer_forms_of_our_families(kind, settings, tmp_path):
 def test_other_architectures_run_through_transformers(kind, settings, device, tmp_path, caplog):
     assert_same_logprobs(tmp_path, made(tmp_path, kind, **settings), device)
     assert "transformers' modelling code" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "phi"])  # Phi's head has a bias
+@pytest.mark.parametrize("stored", ["embedding", "head", "both alike", "both unlike"])
+def test_a_tied_head_however_it_is_stored(kind, stored, tmp_path, caplog):
+    model = made(tmp_path / "saved", kind, tie_word_embeddings=True)
+    embedding = model.get_input_embeddings().weight
+    name = next(name for name, value in model.named_parameters() if value is embedding)
+    if stored == "both unlike":
+        model.lm_head.weight = torch.nn.Parameter(embedding.detach().flip(0))
+
+    def store(weights):
+        if stored != "embedding":
+            weights["lm_head.weight"] = model.lm_head.weight.detach().clone()
+        if stored == "head":
+            del weights[name]
+
+    assert_same_logprobs(edited_copy(tmp_path / "saved", tmp_path / "edited", store), model)
+    assert caplog.text.count("Using each as it is stored") == (stored == "both unlike")
+
+
+def test_weights_that_are_not_fetched_are_compared_by_header():
+    def unfetched(*shape):
+        return Stored(torch.float16, shape, read=pytest.fail)
+
+    tensors = {"a": unfetched(4, 2), "b": unfetched(4, 2), "c": unfetched(5, 2)}
+    store = TensorStore(tensors, fetched=False)
+    assert [store.differ("a", other) for other in ("b", "c", "absent")] == [False, True, False]
 
 
 def test_gpt2_gives_transformers_greedy_text():

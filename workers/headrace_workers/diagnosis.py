@@ -92,9 +92,8 @@ def _headers(source: Source) -> TensorStore | None:
         raise StartupError("The weights have not been fetched.")
 
     headers = (pair for name in names for pair in source.remote_headers(name).items())
-    return TensorStore(
-        {key: Stored(DTYPES.get(kind), shape, not_fetched) for key, (kind, shape) in headers}
-    )
+    tensors = {key: Stored(DTYPES.get(kind), shape, not_fetched) for key, (kind, shape) in headers}
+    return TensorStore(tensors, fetched=False)
 
 
 def _kernel(kind: Kind | None, hardware: Hardware) -> str:

@@ -4,6 +4,7 @@ The survey reads headers alone. It finds every fault and adds up the sizes, so t
 which cannot load, or cannot fit, is refused before a single weight has moved.
 """
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -26,6 +27,8 @@ from headrace_workers.checkpoint.store import Stored, TensorStore
 from headrace_workers.errors import StartupError
 from headrace_workers.model.linear import Linear, Projection
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -40,6 +43,11 @@ class _Reader:
 
     def has(self, name: str) -> bool:
         return name in self._checkpoint.store
+
+    def shared(self, embedding: str, head: str) -> str | None:
+        if self._checkpoint.store.differ(embedding, head):
+            return None
+        return head if self.has(head) and not self.has(embedding) else embedding
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
         if (stored := self._checkpoint.store.find(name)) is None:
@@ -170,6 +178,15 @@ class Loader(_Reader):
     ) -> None:
         super().__init__(checkpoint, mode, device)
         self._dtype, self._advance = dtype, advance
+
+    def shared(self, embedding: str, head: str) -> str | None:
+        if (name := super().shared(embedding, head)) is None:
+            log.warning(
+                "config.json ties %s to %s, but the two differ. Using each as it is stored.",
+                head,
+                embedding,
+            )
+        return name
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         return self._stored(name, shape).read().to(self._device, self._dtype, copy=True)

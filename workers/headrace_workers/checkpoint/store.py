@@ -37,10 +37,10 @@ class Stored:
 
 
 class TensorStore:
-    """Opening reads only the headers."""
+    """Opening reads only the headers. Where the files are not `fetched`, that is all there is."""
 
-    def __init__(self, tensors: Mapping[str, Stored]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Mapping[str, Stored], fetched: bool = True) -> None:
+        self.tensors, self._fetched = tensors, fetched
 
     @classmethod
     def open(cls, folder: Path) -> "TensorStore":
@@ -64,6 +64,15 @@ class TensorStore:
 
     def __contains__(self, name: str) -> bool:
         return self.find(name) is not None
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both are stored, and are known not to be copies of each other."""
+        a, b = self.find(first), self.find(second)
+        if a is None or b is None:
+            return False
+        if a.dtype is None or (a.dtype, a.shape) != (b.dtype, b.shape):
+            return True
+        return self._fetched and not torch.equal(a.read(), b.read())
 
     def fingerprint(self) -> bytes:
         """Tells fine-tunes apart by the first bytes of every tensor, without reading them all."""

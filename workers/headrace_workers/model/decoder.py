@@ -31,14 +31,13 @@ class Decoder:
     def __init__(self, shape: Architecture, weights: Weights, context: int) -> None:
         self.shape = shape
         embedding = f"{shape.names.embedding}.weight"
-        if shape.tied and not weights.has(embedding) and weights.has("lm_head.weight"):
-            embedding = "lm_head.weight"
-        self.embedding = weights.tensor(embedding, shape.vocab, shape.width)
+        shared = weights.shared(embedding, "lm_head.weight") if shape.tied else None
+        self.embedding = weights.tensor(shared or embedding, shape.vocab, shape.width)
         self.layers = [_layer(shape, weights, index) for index in range(len(shape.windows))]
         self.final_norm = _norm(shape, weights, shape.names.final_norm, shape.width)
         self.head = (
             Linear.dense(self.embedding)
-            if shape.tied
+            if shared
             else weights.linear(Projection({"lm_head": shape.vocab}, shape.width, exact=True))
         )
         self.rotations = shape.rope.table(context).to(self.embedding.device)
@@ -51,9 +50,8 @@ class Decoder:
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x = add_norm(residual, update, layer.attention_norm)
             mixed = self._attention(layer, x, batch, layer_cache)
-            if (
-                wanted is not None and layer is self.layers[-1]
-            ):  # the others are in the cache by now
+            if wanted is not None and layer is self.layers[-1]:
+                # The other rows are in the cache by now, which is all that they were for.
                 residual, x, mixed = (t.index_select(0, wanted) for t in (residual, x, mixed))
             update = layer.output(mixed)
             if layer.mlp_norm:
@@ -107,7 +105,8 @@ def _layer(shape: Architecture, weights: Weights, index: int) -> Layer:
     sizes = [heads.queries * heads.dim, heads.kv * heads.dim, heads.kv * heads.dim]
     qkv = dict(zip(names.qkv, sizes if len(names.qkv) == 3 else [sum(sizes)], strict=True))
     order = _queries_keys_values(heads) if shape.qkv_by_kv_head else None
-    divisor = f"{prefix}mlp.act.scales"
+    scales = f"{prefix}mlp.act.scales"
+    divisor = weights.tensor(scales, shape.mlp_width) if weights.has(scales) else None
     return Layer(
         attention_norm=norm(names.attention_norm),
         qkv=linear(qkv, width, shape.qkv_bias, order),
@@ -117,9 +116,7 @@ def _layer(shape: Architecture, weights: Weights, index: int) -> Layer:
         output=linear({names.output: width}, sizes[0], shape.output_bias),
         mlp_norm=norm(names.mlp_norm) if names.mlp_norm else None,
         up=linear(dict.fromkeys(names.up, shape.mlp_width), width, shape.mlp_bias),
-        activation_divisor=weights.tensor(divisor, shape.mlp_width)
-        if weights.has(divisor)
-        else None,
+        activation_divisor=divisor,
         down=linear({names.down: width}, shape.mlp_width, shape.mlp_bias),
     )
 

@@ -163,28 +163,33 @@ def _skeleton(config: Any) -> Any:
 
 def _fill(model: Any, weights: Weights) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = head.weight is embedding.weight and head.bias is None
-    for name, module in list(model.named_modules()):
-        if module is head and tied:
+    names = {module: name for name, module in model.named_modules()}
+    stored_head = "embed_out" if weights.has("embed_out.weight") else names[head]  # for GPT-NeoX
+    tied = head.weight is embedding.weight
+    shared = weights.shared(f"{names[embedding]}.weight", f"{stored_head}.weight") if tied else None
+    for module, name in names.items():
+        if module is head and shared:
             continue
         if isinstance(module, nn.Linear | Conv1D):
             transposed = isinstance(module, Conv1D)
             outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
-            renamed = module is head and weights.has("embed_out.weight")  # as GPT-NeoX stores it
             projection = Projection(
-                {"embed_out" if renamed else name: outputs},
+                {stored_head if module is head else name: outputs},
                 inputs,
-                module.bias is not None,
-                module is head,
-                transposed,
+                needs_bias=module.bias is not None,
+                exact=module is head,
+                transposed=transposed,
             )
             model.set_submodule(name, _LinearModule(weights.linear(projection), module is head))
             continue
         for part, parameter in list(module.named_parameters(recurse=False)):
-            tensor = weights.tensor(f"{name}.{part}", *parameter.shape)
+            stored = shared if module is embedding and shared else f"{name}.{part}"
+            tensor = weights.tensor(stored, *parameter.shape)
             setattr(module, part, nn.Parameter(tensor, requires_grad=False))
-    if tied:
-        model.set_output_embeddings(_LinearModule(Linear.dense(embedding.weight), in_float32=True))
+    if shared:
+        bias = None if head.bias is None else weights.tensor(f"{stored_head}.bias", len(head.bias))
+        linear = Linear.dense(embedding.weight, bias)
+        model.set_output_embeddings(_LinearModule(linear, in_float32=True))
     model.to(embedding.weight.device)
 
 
@@ -217,6 +222,5 @@ def _paged_attention(
         qkv.flatten(1).to(cache.dtype).contiguous(), cache, step.batch, heads
     )
     scoring = Scoring(scaling or heads.dim**-0.5, sliding_window, softcap)
-    return attend(queries, cache, step.batch, heads, scoring).view(
-        1, -1, heads.queries, heads.dim
-    ), None
+    mixed = attend(queries, cache, step.batch, heads, scoring)
+    return mixed.view(1, -1, heads.queries, heads.dim), None

@@ -33,6 +33,9 @@ class Projection:
 class Weights(Protocol):
     def has(self, name: str) -> bool: ...
 
+    def shared(self, embedding: str, head: str) -> str | None:
+        """For two that the config ties: the tensor that serves as both, unless they differ."""
+
     def tensor(self, name: str, *shape: int) -> torch.Tensor: ...
 
     def linear(self, projection: Projection) -> "Linear": ...
@@ -52,8 +55,8 @@ class Linear:
         self.parts = parts
 
     @classmethod
-    def dense(cls, weight: torch.Tensor) -> "Linear":
-        return cls([Part(slice(0, len(weight)), weight, None)])
+    def dense(cls, weight: torch.Tensor, bias: torch.Tensor | None = None) -> "Linear":
+        return cls([Part(slice(0, len(weight)), weight, bias)])
 
     @classmethod
     def of(cls, matrices: list[Matrix], bias: torch.Tensor, projection: Projection) -> "Linear":

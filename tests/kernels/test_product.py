@@ -3,7 +3,7 @@ import torch
 
 from headrace_kernels import product_hopper, runtime
 from headrace_kernels.packing import pack
-from headrace_kernels.product import MOST_PACKED_ROWS, product
+from headrace_kernels.product import MOST_PACKED_ROWS, _expand, product
 from headrace_kernels.weights import Kind
 from tests.kernels.support import assert_close, needs_gpu, random_weight
 
@@ -34,6 +34,13 @@ def test_every_code_decodes_exactly(kind, dtype):
     for rows in torch.arange(64).split(8):
         product(torch.eye(64, dtype=dtype)[rows], pack(weight, dtype), None, out[rows[0] :][:8])
     assert torch.equal(out.T, weight.dense().to(dtype))
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_expanding_gives_the_dense_weights(kind, dtype):
+    weight = random_weight(kind, 80, 576, 64)  # a second block, with one warp at work
+    card = runtime.card_of(weight.codes)
+    assert_close(_expand(card, pack(weight, dtype), dtype), weight.dense())
 
 
 def test_each_side_of_every_change_of_tiling(device):

@@ -1,7 +1,9 @@
 // Enough of CUDA's execution model to run our kernels on a CPU.
 //
 // Blocks run one after another. A block's threads are fibers that take turns: each runs until it
-// must wait for its warp or its block. This checks indexing and arithmetic, not memory ordering.
+// must wait for its warp or its block. Each warp gets as far ahead of the others as it can, and the
+// leader changes from block to block, so that a missing __syncthreads gives wrong numbers. Memory
+// ordering is not modelled.
 #pragma once
 #include <setjmp.h>
 #include <ucontext.h>
@@ -70,14 +72,24 @@ static __attribute__((noinline)) void resume(int thread) {
   if (!_setjmp(scheduler)) _longjmp(paused[thread], 1);
 }
 
+// Until it ends or must wait for other warps. False if it could not move at all.
+static bool run_warp(int warp) {
+  for (bool moved = false;; moved = true) {
+    progressed = false;
+    for (int thread = 32 * warp; thread < min(32 * warp + 32, threads); ++thread)
+      if (!done[thread]) resume(thread);
+    if (!progressed) return moved;
+  }
+}
+
 // False if some threads wait for others that will never come.
 static bool run_block() {
+  static bool backwards;
+  backwards = !backwards;
+  const int warps = (threads + 31) / 32;
   std::fill_n(done, threads, false);
-  do {
-    progressed = false;
-    for (int thread = 0; thread < threads; ++thread)
-      if (!done[thread]) resume(thread);
-  } while (progressed);
+  for (bool moved = true; std::exchange(moved, false);)
+    for (int i = 0; i < warps; ++i) moved |= run_warp(backwards ? warps - 1 - i : i);
   return std::count(done, done + threads, true) == threads;
 }
 

@@ -25,12 +25,10 @@ def reference_model(folder: Path) -> torch.nn.Module:
     }
     weights = {name: tensor.float() for name, tensor in stored.items() if name.endswith(".weight")}
     for layer in (name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")):
-        codes = torch.stack(
-            [stored[f"{layer}.qweight"] >> 4 * i & 15 for i in range(8)], 1
-        ).flatten(0, 1)
-        weights[f"{layer}.weight"] = (
-            (codes - 8) * stored[f"{layer}.scales"].float()[stored[f"{layer}.g_idx"]]
-        ).T
+        nibbles = [stored[f"{layer}.qweight"] >> 4 * i & 15 for i in range(8)]
+        codes = torch.stack(nibbles, 1).flatten(0, 1)
+        scales = stored[f"{layer}.scales"].float()[stored[f"{layer}.g_idx"]]
+        weights[f"{layer}.weight"] = ((codes - 8) * scales).T
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
     with torch.device("cuda"):

@@ -43,9 +43,7 @@ class Batch:
     Whatever differs from step to step is in the int32 tensors, so a CUDA graph can be replayed.
     """
 
-    counts: (
-        torch.Tensor
-    )  # [3]: sequences with one row; spans; tokens that the former have in common
+    counts: torch.Tensor  # [3]: sequences with one row; spans; tokens that the former all share
     positions: torch.Tensor  # [rows]: the place in its sequence, or -1 for padding
     tables: torch.Tensor  # [rows]: where its sequence's list starts in `blocks`
     spans: torch.Tensor  # (first row, count) for each run of up to SPAN_ROWS of the others

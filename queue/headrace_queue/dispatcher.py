@@ -146,10 +146,8 @@ class Dispatcher:
         self._outbox.withdraw(flight)
         never_claimed, queued_s = flight.worker is None, flight.queued_s
         flight.begin_attempt(time.monotonic())
-        if (
-            never_claimed and not flight.job.idle
-        ):  # a Redis that keeps losing it must not hold it forever
-            flight.queued_s = queued_s
+        if never_claimed and not flight.job.idle:
+            flight.queued_s = queued_s  # a Redis that keeps losing it must not hold it forever
         self._outbox.enqueue(flight)
 
     def _fail(self, flight: Flight, status: int, code: str, message: str) -> None:

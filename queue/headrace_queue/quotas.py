@@ -84,9 +84,7 @@ class Quotas:
             self._changed.clear()
             written, self._written = self._written, asyncio.Event()
             asking, self._asking = [asked for asked in self._asking if not asked[-1].done()], []
-            changes = list(
-                self._changes()
-            )  # first, so that a request that has ended is not counted
+            changes = list(self._changes())  # first, so that an ended request is not counted
             questions = [command for asked in asking for command in self._question(*asked[:3])]
             try:
                 replies = iter((await self._redis.run(changes + questions))[len(changes) :])

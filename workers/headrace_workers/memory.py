@@ -38,8 +38,8 @@ class MemoryPlan:
         return (
             f"weights {gigabytes(self.weight_bytes)} + cache {gigabytes(self.cache_bytes)} "
             f"({self.cache_blocks * BLOCK_TOKENS:,} tokens) + scratch "
-            f"{gigabytes(self.scratch_bytes)} "
-            f"= {gigabytes(total)}, of {gigabytes(self.free_bytes)} free"
+            f"{gigabytes(self.scratch_bytes)} = {gigabytes(total)}, "
+            f"of {gigabytes(self.free_bytes)} free"
         )
 
 

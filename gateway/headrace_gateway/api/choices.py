@@ -55,14 +55,8 @@ class Choices:
         return b""
 
     def chunk(self, index: int, entry: Tokens) -> bytes:
-        if (
-            entry.text
-            or entry.finish
-            or entry.logprobs
-            or entry.reasoning
-            or entry.calls
-            or self._with_ids
-        ):
+        news = entry.text or entry.finish or entry.logprobs or entry.reasoning or entry.calls
+        if news or self._with_ids:
             return self.event(self._choice(index, entry, streamed=True))
         return b""
 

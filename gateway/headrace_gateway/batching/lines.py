@@ -105,11 +105,8 @@ async def validate(
                     code="too_many_lines",
                 )
             line = read_line(text, endpoint)
-            if (
-                earlier := first_seen.setdefault(
-                    blake2b(line.custom_id.encode(), digest_size=12).digest(), number
-                )
-            ) != number:
+            digest = blake2b(line.custom_id.encode(), digest_size=12).digest()
+            if (earlier := first_seen.setdefault(digest, number)) != number:
                 raise ApiError(
                     400,
                     f"Its custom_id is that of line {earlier}.",

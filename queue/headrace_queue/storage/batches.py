@@ -83,9 +83,8 @@ class StoredBatch:
         # The input must outlast the batch, even if it was to expire sooner.
         needed_until = max(input_file.body["expires_at"], body["expires_at"] + 86_400)
         pipe.expireat(store.key("file", body["input_file_id"], "content"), needed_until)
-        await pipe.zadd(
-            ACTIVE, {msgspec.json.encode((store.owner, self.id)): time.time()}
-        ).execute()
+        pipe.zadd(ACTIVE, {msgspec.json.encode((store.owner, self.id)): time.time()})
+        await pipe.execute()
 
     async def state(self) -> dict[str, str]:
         return {k.decode(): v.decode() for k, v in (await self._redis.hgetall(self._state)).items()}

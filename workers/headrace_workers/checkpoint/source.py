@@ -53,8 +53,7 @@ class Source:
         else:
             raise StartupError(
                 f"There is no folder {path.absolute()}, and {model!r} is not a hub id. Give a "
-                "model's "
-                "folder, or an id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+                "model's folder, or an id such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         if not (self.folder / "config.json").exists():
             choose_weights(self.file_names, model)

@@ -28,17 +28,15 @@ class Shape:
 def common_tokens(plan: list[Chunk]) -> int:
     """The cache that all chunks of one token share, if reading it once is worth a launch."""
     singles = [chunk for chunk in plan if chunk.end - chunk.start == 1]
-    if (
-        len(singles) < FEWEST_SHARING
-        or singles[0].sequence.blocks[0] != singles[-1].sequence.blocks[0]
-    ):
+    if len(singles) < FEWEST_SHARING:
+        return 0
+    if singles[0].sequence.blocks[0] != singles[-1].sequence.blocks[0]:  # the usual case, cheaply
         return 0
     tables = [chunk.sequence.blocks for chunk in singles]
     lowest, highest = min(tables), max(tables)  # what these two share, all share
     blocks = bisect(range(len(lowest)), False, key=lambda i: lowest[: i + 1] != highest[: i + 1])
-    tokens = (
-        min(blocks * BLOCK_TOKENS, *(chunk.start for chunk in singles)) // SPAN_ROWS * SPAN_ROWS
-    )
+    tokens = min(blocks * BLOCK_TOKENS, *(chunk.start for chunk in singles))
+    tokens -= tokens % SPAN_ROWS
     return tokens if tokens * len(singles) >= _LEAST_SAVED_TOKENS else 0
 
 

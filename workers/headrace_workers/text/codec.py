@@ -147,8 +147,7 @@ def check_size(text: str, context: int, field: str) -> None:
     if len(text) > _MOST_CHARACTERS_A_TOKEN * context:
         raise BadRequest(
             f"{field} has {len(text):,} characters, far more than this model's context of "
-            f"{context} "
-            "tokens. Shorten it.",
+            f"{context} tokens. Shorten it.",
             field,
             "context_length_exceeded",
         )

@@ -67,9 +67,8 @@ class Vocabulary:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form lets go of the GIL, which the engine's thread needs.
-        ids: list[int] = self._tokenizer.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )[0].ids
+        batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = batch[0].ids
         return ids
 
     def piece(self, token: int) -> bytes:
@@ -166,8 +165,7 @@ def _read_description(folder: Path) -> dict[str, Any]:
     if not any((folder / name).exists() for name in _SLOW_FILES):
         raise StartupError(
             f"{folder} has no tokenizer: none of tokenizer.json, {', '.join(_SLOW_FILES)} is "
-            "there. "
-            "Copy the tokenizer's files from the original model."
+            "there. Copy the tokenizer's files from the original model."
         )
     from transformers import AutoTokenizer
 
@@ -177,8 +175,7 @@ def _read_description(folder: Path) -> dict[str, Any]:
     except Exception as error:  # the library raises many kinds
         raise StartupError(
             f"{folder} has no tokenizer.json, and transformers cannot make one from its other "
-            "files "
-            f"({type(error).__name__}: {error}). Copy tokenizer.json from the original model."
+            f"files ({type(error).__name__}: {error}). Copy tokenizer.json from the original model."
         ) from error
 
 

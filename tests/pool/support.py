@@ -53,8 +53,8 @@ def text_of(stream):
 
 def await_jobs(gateway, running, queued=0):
     def counts():
-        return sum(card["jobs"] for card in gateway.workers()), sum(
-            m["queued"] for m in gateway.models()
-        )
+        # A worker's link lets go of a dropped job a step before its engine does.
+        held = sum(max(c["jobs"], c["running"] + c["waiting"]) for c in gateway.workers())
+        return held, sum(model["queued"] for model in gateway.models())
 
     wait_for(lambda: counts() == (running, queued), 15)

@@ -23,13 +23,7 @@ class Tiling:
     depth: int
 
 
-def product(
-    x: torch.Tensor,
-    weight: Packed,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    tiling: Tiling | None = None,
-) -> None:
+def product(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     """out = x @ weight.T + bias. `out` may be some columns of a wider matrix."""
     card, rows = runtime.card_of(x), len(x)
     if card is None:
@@ -40,14 +34,14 @@ def product(
 
     if weight.order is not None:
         x = _gather(card, x, weight.order)
-    if tiling is None and product_hopper.suits(card, weight, rows, out):
+    if product_hopper.suits(card, weight, rows, out):
         product_hopper.product_hopper(card, x, weight, bias, out)
         return
-    if rows > MOST_PACKED_ROWS and tiling is None:
+    if rows > MOST_PACKED_ROWS:
         dense_product(x, _expand(card, weight, x.dtype), bias, out)
         return
 
-    tiling = tiling or _tiling(
+    tiling = _tiling(
         rows, weight.bands, weight.padded_inputs, weight.codes.shape[-1], card.multiprocessors
     )
     kernel = card.kernel(

@@ -37,16 +37,11 @@ def suits(card: Card, weight: Packed, rows: int, out: torch.Tensor) -> bool:
 
 
 def product_hopper(
-    card: Card,
-    x: torch.Tensor,
-    weight: Packed,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    division: Division | None = None,
+    card: Card, x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     rows, inputs = x.shape
     tiles, groups = inputs // 64, weight.scales.shape[1]
-    division = division or divide(rows, weight.bands, tiles, card.multiprocessors)
+    division = divide(rows, weight.bands, tiles, card.multiprocessors)
     constants = constants_of(division, int(weight.constants["GROUP"]))
     bands, slice_groups = 4 * division.teams, constants["SLICE_GROUPS"]
     maps = (

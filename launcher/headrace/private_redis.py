@@ -8,7 +8,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from headrace.process import CommandFailed
-from headrace.supervisor import Child
+from headrace.supervisor import HEADRACE, Child
 from headrace_queue.connection import OLDEST_VERSION, RedisUnusable, check
 
 log = logging.getLogger(__name__)
@@ -95,7 +94,7 @@ def start_redis(scratch: Path, claim_folder: Callable[[], Path]) -> tuple[Child,
         )
     else:
         log.info("Queue: the built-in broker, as no redis-server or valkey-server is on PATH.")
-        command = [sys.executable, "-P", "-m", "headrace", "broker", "--port", str(port)]
+        command = [*HEADRACE, "broker", "--port", str(port)]
         child = Child("broker", command, {"HEADRACE_PASSWORD": password}, scratch / "broker")
 
     url, deadline_s = f"redis://:{password}@127.0.0.1:{port}", time.monotonic() + _START_S

@@ -19,7 +19,7 @@ from headrace.options import GatewayFlags, LogFlags, WorkerFlags, as_environment
 from headrace.private_redis import data_folder, start_redis
 from headrace.process import CommandFailed
 from headrace.roles import engine_options
-from headrace.supervisor import Child
+from headrace.supervisor import HEADRACE, Child
 from headrace_gateway.keyfile import read_keys
 from headrace_gateway.listener import listen
 from headrace_queue.cards import has_ready_worker
@@ -27,7 +27,6 @@ from headrace_queue.connection import REDIS_ERRORS, check, connect, redacted
 
 log = logging.getLogger(__name__)
 
-_COMMAND = [sys.executable, "-P", "-m", "headrace"]  # -P: a folder here must not shadow a package
 _CTRL_C_PATIENCE_S = 2.0
 
 # Asks the driver, which is quick, where importing torch takes seconds.
@@ -64,7 +63,7 @@ def serve(
         def start(name: str, arguments: list[str], *flags: object) -> Child:
             environment = as_environment(logs, *flags) | {"HEADRACE_REDIS_URL": url}
             return adopt(
-                Child(name, _COMMAND + arguments, environment, scratch / str(len(children)))
+                Child(name, HEADRACE + arguments, environment, scratch / str(len(children)))
             )
 
         if redis_url:

@@ -16,6 +16,8 @@ from headrace.process import REPORT_VARIABLE, CommandFailed
 
 log = logging.getLogger(__name__)
 
+HEADRACE = [sys.executable, "-P", "-m", "headrace"]  # -P: a folder here must not shadow a package
+
 _MOST_FAILED_STARTS = 5
 _SETTLED_S = 30.0  # a child that lived this long had started well
 _PR_SET_PDEATHSIG = 1

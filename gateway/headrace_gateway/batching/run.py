@@ -34,14 +34,13 @@ class BatchRun:
         batch = self._batch
         while await batch.is_running():
             state = await batch.state()
+            answered = int(state.get("completed", 0)) + int(state.get("failed", 0))
             try:
                 if state["status"] == "finalizing":
                     await self._finalize(state)
                 elif "total" not in state:
                     await self._validate()
-                elif sum(int(state.get(k, 0)) for k in ("completed", "failed")) >= int(
-                    state["total"]
-                ):
+                elif answered >= int(state["total"]):
                     await batch.move(
                         [state["status"]],
                         {"status": "finalizing", "finalizing_at": int(time.time())},
@@ -50,7 +49,7 @@ class BatchRun:
                     await self._give_up(
                         "batch_cancelled", "The batch was cancelled before this request ran."
                     )
-                elif time.time() > batch.record.body["expires_at"]:
+                elif self._out_of_time:
                     await batch.move(["in_progress"], {"ran_out": 1})
                     await self._give_up(
                         "batch_expired", "The batch's 24 hours ended before this request ran."
@@ -67,6 +66,10 @@ class BatchRun:
                 fields = {"status": "finalizing", "errors": encode([problem])}
                 await batch.move(["validating", "in_progress", "cancelling"], fields)
         await StoredBatch.retire(batch.store, batch.id)
+
+    @property
+    def _out_of_time(self) -> bool:
+        return time.time() > int(self._batch.record.body["expires_at"])
 
     def _input(self) -> AsyncIterator[bytes]:
         return self._batch.store.content(msgspec.convert(self._batch.record.extra["input"], Record))
@@ -121,9 +124,7 @@ class BatchRun:
             while not answering.done():
                 await asyncio.wait([answering], timeout=_WRITE_EVERY_S)
                 await self._write_results()
-                if (await batch.state()).get(
-                    "status"
-                ) != "in_progress" or time.time() > batch.record.body["expires_at"]:
+                if (await batch.state()).get("status") != "in_progress" or self._out_of_time:
                     answering.cancel()
         await self._write_results()
 

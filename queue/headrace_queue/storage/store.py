@@ -113,14 +113,13 @@ class Store:
         stored = await self.redis.get(self.key(kind, id))
         return decode(stored) if stored else None
 
-    async def delete(self, kind: str, id: str) -> bool:
+    async def delete(self, kind: str, id: str) -> None:
         pipe = self.redis.pipeline().delete(self.key(kind, id))
         existed, *_ = (
             await pipe.unlink(self.key(kind, id, "content")).zrem(self.key(kind), id).execute()
         )
         if existed:
             await self.account(id, 0, 0, capped=False)
-        return bool(existed)
 
     async def each(self, kind: str, after: str | None, newest_first: bool) -> AsyncIterator[Record]:
         """An id begins with its time, so a listing can go on `after` one that has been deleted."""

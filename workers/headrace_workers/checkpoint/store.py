@@ -41,6 +41,7 @@ class TensorStore:
 
     def __init__(self, tensors: Mapping[str, Stored], fetched: bool = True) -> None:
         self.tensors, self._fetched = tensors, fetched
+        self._compared: dict[tuple[str, str], bool] = {}  # each survey asks, and then the loader
 
     @classmethod
     def open(cls, folder: Path) -> "TensorStore":
@@ -72,7 +73,9 @@ class TensorStore:
             return False
         if a.dtype is None or (a.dtype, a.shape) != (b.dtype, b.shape):
             return True
-        return self._fetched and not torch.equal(a.read(), b.read())
+        if (first, second) not in self._compared:
+            self._compared[first, second] = self._fetched and not torch.equal(a.read(), b.read())
+        return self._compared[first, second]
 
     def fingerprint(self) -> bytes:
         """Tells fine-tunes apart by the first bytes of every tensor, without reading them all."""

@@ -50,7 +50,7 @@ class Encoder:
         self.dtype = torch.float32 if exact else choose_dtype(options.dtype, config, hardware)
         self.fingerprint = hashlib.sha256(store.fingerprint()).hexdigest()[:16]
 
-        vocabulary = Vocabulary(folder)
+        vocabulary = self._vocabulary = Vocabulary(folder)
         self._model = _load_model(folder, config, self.dtype).to(self.device)
         self._poolings, self._dense = _read_modules(folder)
         self._dense.to(self.device)
@@ -69,7 +69,7 @@ class Encoder:
         self._prefix = prompts.section("prompts").text(
             prompts.text("default_prompt_name", default=""), default=""
         )
-        self._whole, self._cut = (Tokenizer.from_str(vocabulary.as_json()) for _ in range(2))
+        self._cut = Tokenizer.from_str(vocabulary.as_json())
         self._cut.enable_truncation(self.max_tokens)
         self.width = self.embed([[0]]).shape[1]
 
@@ -77,13 +77,15 @@ class Encoder:
         if isinstance(given, str):
             check_size(given, self.max_tokens * (64 if truncate else 1), "input")
             text = self._prefix + (given.lower() if self._lowers else given)
-            given = (self._cut if truncate else self._whole).encode_batch_fast([text])[0].ids
+            if truncate:
+                given = self._cut.encode_batch_fast([text])[0].ids
+            else:
+                given = self._vocabulary.encode(text, add_special_tokens=True)
         check_ids(given, self._model.config.vocab_size, "input")
         if len(given) > self.max_tokens and not truncate:
             raise BadRequest(
                 f"An input has {len(given)} tokens, and this model takes {self.max_tokens}. Split "
-                "it, "
-                'or send "truncate": true to embed only its start.',
+                'it, or send "truncate": true to embed only its start.',
                 "input",
                 "context_length_exceeded",
             )

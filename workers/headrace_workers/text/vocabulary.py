@@ -38,10 +38,11 @@ class Vocabulary:
             for name in _NAMED_TOKENS
             if (spelling := _spelling(self.settings.values.get(name) or older.values.get(name)))
         }
-        self._added = {i: t.content for i, t in self._tokenizer.get_added_tokens_decoder().items()}
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._added = {i: token.content for i, token in added.items()}
         self.special = {  # some files forget to mark their turn markers
             i: token.content
-            for i, token in self._tokenizer.get_added_tokens_decoder().items()
+            for i, token in added.items()
             if token.special
             or token.content in self.named.values()
             or re.fullmatch(r"<\|.+\|>", token.content)

@@ -37,6 +37,10 @@ def reference_model(folder: Path) -> torch.nn.Module:
     return model.eval()
 
 
+def random_tokens(count: int) -> list[int]:
+    return random.choices(range(1000, 30_000), k=count)
+
+
 @torch.no_grad()
 def main(folder: Path) -> None:
     subprocess.run(
@@ -57,16 +61,12 @@ def main(folder: Path) -> None:
         return draw(self, logits, chunks)
 
     Sampler.draw = watching
-    for count, common in ((1, 0), (32, 0), (256, 0), (32, 640)):
-        prefix = random.choices(range(1000, 30_000), k=common)
-        for number in range(count):
-            engine.add(
-                Request(
-                    str(number),
-                    prefix + random.choices(range(1000, 30_000), k=random.randint(20, 300)),
-                    8,
-                )
-            )
+    for count, common, extra in ((1, 0, 0), (32, 0, 0), (256, 0, 0), (32, 640, 0), (32, 0, 5000)):
+        prefix = random_tokens(common)
+        prompts = [prefix + random_tokens(random.randint(20, 300)) for _ in range(count)]
+        prompts[-1] += random_tokens(extra)
+        for number, prompt in enumerate(prompts):
+            engine.add(Request(str(number), prompt, 8))
         seen.clear()
         while engine.busy:
             engine.step()
@@ -77,8 +77,8 @@ def main(folder: Path) -> None:
         pairs = [(row, tables[s][end - len(s.request.prompt)]) for s, end, row in seen]
         worst = max(float((found - expected).norm() / expected.norm()) for found, expected in pairs)
         print(
-            f"{count:3} sequences, {common:3} tokens in common: worst relative error {worst:.4f} "
-            f"in {len(pairs)} rows"
+            f"{count:3} sequences, {common:3} tokens in common, one longer by {extra:4}: "
+            f"worst relative error {worst:.4f} in {len(pairs)} rows"
         )
 
 

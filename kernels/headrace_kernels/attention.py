@@ -13,7 +13,7 @@ from headrace_kernels.tensor_map import tensor_map
 
 _NO_WINDOW = 1 << 30
 _MOST_SPLITS = 32
-_WAVE = 5  # blocks of four warps that fit a multiprocessor
+_RESIDENT_WARPS = 16  # of attend_decode, on a multiprocessor
 
 
 @dataclass(frozen=True)
@@ -75,23 +75,14 @@ class _Launch:
         card, heads, rows = self.card, self.heads, self.batch.most_singles
         teams = heads.kv * blocks_for(heads.sharing, 8)
         warps, splits = _division(teams * rows, card.multiprocessors, heads.padded_dim)
-        workspace = _workspace(card, self.out.device, heads.padded_dim)
-        rest = (
-            *workspace,
-            common,
-            0 if common is None else common.shape[2],
-            *self.scoring.arguments,
-        )
-        kernel = self._kernel("attend_decode", WARPS=warps)
-        kernel(
-            (splits, teams, rows),
-            32 * warps,
-            self.out,
-            self.queries,
-            self.cache,
-            *self._where,
-            *rest,
-        )
+        # A block has a slot for its own row's partial result, and one for a long row's.
+        shape = (2 * rows * teams * splits, 8, heads.padded_dim + 2)
+        partials = self.queries.new_empty(shape, dtype=torch.float32)
+        arrivals = _arrivals(self.out.device, 1 << (rows * teams).bit_length())
+        merging = (partials, arrivals, common, 0 if common is None else common.shape[2])
+        arguments = (self.out, self.queries, self.cache, *self._where, *merging)
+        kernel = self._kernel("attend_decode", WARPS=warps, MOST_SPLITS=_MOST_SPLITS)
+        kernel((splits, teams, rows), 32 * warps, *arguments, *self.scoring.arguments)
 
     def prefill(self) -> None:
         spans = blocks_for(len(self.out), SPAN_ROWS) + 4  # blocks loop over any more
@@ -135,10 +126,10 @@ class _Launch:
 
 def _division(contexts: int, multiprocessors: int, dim: int) -> tuple[int, int]:
     """Warps in a block and splits of a context, to make about one wave of blocks."""
-    wide_wave = 2 * multiprocessors
-    if dim <= 128 and (4 * contexts <= wide_wave or 0.8 * wide_wave <= contexts <= wide_wave):
-        return 8, min(_MOST_SPLITS, wide_wave // contexts)  # fewer splits to merge, or none
-    return 4, max(1, min(_MOST_SPLITS, _WAVE * multiprocessors // contexts))
+    wave = _RESIDENT_WARPS * multiprocessors
+    warps = 8 if dim <= 128 and 8 * contexts <= wave else 4
+    splits = min(_MOST_SPLITS, wave // (warps * contexts))
+    return warps, splits if splits > 2 else 1  # a third of a wave already keeps the memory busy
 
 
 def hopper_constants(heads: Heads) -> dict[str, int]:
@@ -148,18 +139,15 @@ def hopper_constants(heads: Heads) -> dict[str, int]:
 
 
 @memoize
-def _workspace(card: Card, device: torch.device, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Partial results and arrival counts. Contexts are split only within one wave of blocks."""
-    partials = torch.empty(
-        _WAVE * card.multiprocessors, 8, dim + 2, dtype=torch.float32, device=device
-    )
-    return partials, torch.zeros(_WAVE * card.multiprocessors, dtype=torch.int32, device=device)
+def _arrivals(device: torch.device, count: int) -> torch.Tensor:
+    """Counters that each launch leaves at zero for the next."""
+    return torch.zeros(count, dtype=torch.int32, device=device)
 
 
 def attend_reference(
     queries: torch.Tensor, cache: torch.Tensor, batch: Batch, heads: Heads, scoring: Scoring
 ) -> torch.Tensor:
-    singles, spans, _ = batch.counts.tolist()
+    singles, spans, *_ = batch.counts.tolist()
     runs = [(row, 1) for row in range(singles)] + batch.spans[: 2 * spans].view(-1, 2).tolist()
     positions, tables = batch.positions.tolist(), batch.tables.tolist()
     out = torch.zeros_like(queries)

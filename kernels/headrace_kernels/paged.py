@@ -41,9 +41,11 @@ class Batch:
     """A step's rows: first the sequences with one row each, then the others, then padding.
 
     Whatever differs from step to step is in the int32 tensors, so a CUDA graph can be replayed.
+    Two counts are hints about the sequences with one row: the tokens that they all have in common
+    are read once, and the long rows, which come first, are shared out among more blocks.
     """
 
-    counts: torch.Tensor  # [3]: sequences with one row; spans; tokens that the former all share
+    counts: torch.Tensor  # [4]: sequences with one row; spans; common tokens; long rows
     positions: torch.Tensor  # [rows]: the place in its sequence, or -1 for padding
     tables: torch.Tensor  # [rows]: where its sequence's list starts in `blocks`
     spans: torch.Tensor  # (first row, count) for each run of up to SPAN_ROWS of the others

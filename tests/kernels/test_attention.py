@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace_kernels.attention import Scoring, attend, attend_reference
+from headrace_kernels import runtime
+from headrace_kernels.attention import Scoring, _division, attend, attend_reference
 from headrace_kernels.norm import Norm
 from headrace_kernels.paged import (
     BLOCK_TOKENS,
@@ -16,7 +17,7 @@ from headrace_kernels.paged import (
 from tests.kernels.support import assert_close, needs_gpu
 
 
-def scattered_batch(sequences, padding=0):
+def scattered_batch(sequences, padding=0, long_rows=0):
     """A batch of (cached tokens, new rows), with its blocks in random places."""
     positions, tables, spans, listed = [], [], [], 0
     for cached, rows in sequences:
@@ -26,7 +27,8 @@ def scattered_batch(sequences, padding=0):
         tables += [listed] * rows
         listed += -(-(cached + rows) // BLOCK_TOKENS)
     singles = sum(rows == 1 for _, rows in sequences)
-    lists = [singles, len(spans) // 2, 0], positions + [-1] * padding, tables + [0] * padding, spans
+    counts = [singles, len(spans) // 2, 0, long_rows]
+    lists = counts, positions + [-1] * padding, tables + [0] * padding, spans
     tensors = (torch.tensor(values, dtype=torch.int32) for values in lists)
     return Batch(*tensors, torch.randperm(listed).int(), singles + padding, bool(spans))
 
@@ -40,8 +42,8 @@ def random_qkv(batch, heads, dtype):
     return torch.randn(len(batch.positions), (heads.queries + 2 * heads.kv) * heads.dim).to(dtype)
 
 
-def check_attention(sequences, heads, scoring, dtype, padding=0, common=0):
-    batch = scattered_batch(sequences, padding)
+def check_attention(sequences, heads, scoring, dtype, padding=0, common=0, long_rows=0):
+    batch = scattered_batch(sequences, padding, long_rows)
     cache = empty_cache(batch, heads, dtype)
     past = scattered_batch([(0, cached + rows) for cached, rows in sequences])
     past.blocks.copy_(batch.blocks)
@@ -103,6 +105,17 @@ def test_a_common_prefix(heads, window, device):
     check_attention(sequences, heads, Scoring(0.125, window), torch.float16, padding=1, common=192)
 
 
+@pytest.mark.parametrize(
+    ("long_rows", "rows", "window", "common"),
+    [(1, 3, None, 0), (2, 7, None, 0), (3, 3, None, 0), (2, 7, 300, 0), (1, 9, None, 64)],
+)
+def test_long_rows_are_shared_out(long_rows, rows, window, common, device):
+    lengths = [900 - 250 * i for i in range(long_rows)] + [64 + 31 * i for i in range(rows)]
+    sequences = [(length, 1) for length in lengths[:rows]] + [(5, 9)]
+    scoring = Scoring(0.125, window)
+    check_attention(sequences, Heads(9, 3, 64), scoring, torch.float16, 2, common, long_rows)
+
+
 def test_more_spans_than_blocks(device):
     check_attention([(i, 2) for i in range(9)], Heads(9, 3, 64), Scoring(0.2), torch.float16)
 
@@ -116,3 +129,17 @@ def test_more_spans_than_blocks(device):
 )
 def test_long_contexts(sequences, heads, device):
     check_attention(sequences, heads, Scoring(heads.dim**-0.5), torch.float16)
+
+
+@needs_gpu
+@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(71, 1, 64)], ids=str)
+def test_each_side_of_every_change_of_splits(heads, device):
+    teams, card = heads.kv * -(-heads.sharing // 8), runtime.card_of(torch.empty(0))
+
+    def dispatch(rows):
+        return _division(teams * rows, card.multiprocessors, heads.padded_dim)
+
+    edges = [n for n in range(1, 256) if dispatch(n) != dispatch(n + 1)]
+    for rows in sorted({n + extra for n in edges for extra in (0, 1)}):
+        sequences = [(4200, 1), (1500, 1), *((11 * i, 1) for i in range(rows))][:rows]
+        check_attention(sequences, heads, Scoring(0.1), torch.float16, long_rows=min(rows // 3, 2))

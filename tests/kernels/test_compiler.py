@@ -15,7 +15,7 @@ PACKED = [
 CONSTANTS = {
     "activate": [{"FUNCTION": "SILU", "GATED": 1, "LANE": 8}],
     "add_norm": [{"WIDTH": 4096, "THREADS": 512, "LANE": 4, "CENTRED": 1}],
-    "attend_decode": [HEADS | {"CAPPED": 0, "WARPS": 4}],
+    "attend_decode": [HEADS | {"CAPPED": 0, "WARPS": 4, "MOST_SPLITS": 32}],
     "attend_prefill": [HEADS | {"CAPPED": 0}],
     "attend_common": [HEADS | {"CAPPED": 0}],
     "attend_prefill_hopper": [HEADS | {"CAPPED": 0} | hopper_constants(Heads(32, 8, 128))],

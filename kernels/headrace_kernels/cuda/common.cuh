@@ -61,3 +61,9 @@ __device__ inline void store(T* target, const Vector<T, N>& values) {
 __device__ inline Vector<u32, 4> load_pairs(const u16* source) {
   return load<4>(reinterpret_cast<const u32*>(source));
 }
+
+// The same, as part of a long run that is read once.
+__device__ inline Vector<u32, 4> stream_pairs(const u16* source) {
+  const uint4 v = load_streaming(reinterpret_cast<const uint4*>(source));
+  return {v.x, v.y, v.z, v.w};
+}

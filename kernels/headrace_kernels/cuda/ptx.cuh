@@ -122,6 +122,20 @@ __device__ inline uint4 load_once(const uint4* source) {
   return v;
 }
 
+// Loads data that the caches should give up first, and has L2 fetch the bytes around it as well.
+__device__ inline uint4 load_streaming(const uint4* source) {
+#if __CUDA_ARCH__ >= 800
+#define AROUND "256B"
+#else
+#define AROUND "128B"
+#endif
+  uint4 v;
+  asm volatile("ld.global.cs.L2::" AROUND ".v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+
 // Loads what another block of this launch wrote, past the L1 cache.
 __device__ inline float load_fresh(const float* source) {
   float value;

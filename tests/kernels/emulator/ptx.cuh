@@ -73,6 +73,7 @@ static void load_matrices_transposed(u32 (&m)[4], const u16* row) {
 }
 
 static uint4 load_once(const uint4* source) { return *source; }
+static uint4 load_streaming(const uint4* source) { return *source; }
 static float load_fresh(const float* source) { return *source; }
 static void start_copy(void* shared, const void* global) { std::memcpy(shared, global, 16); }
 static void finish_copies() {}

@@ -9,7 +9,7 @@ from headrace_workers.engine.graphs import MOST_ROWS, Graphs
 from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.engine.scheduler import Chunk
-from headrace_workers.engine.staging import Shape, Staging, common_tokens
+from headrace_workers.engine.staging import Shape, Staging, common_tokens, in_row_order
 from headrace_workers.engine.step import DeviceStep
 from headrace_workers.engine.transfer import upload
 from headrace_workers.model.interface import Model
@@ -31,7 +31,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, plan: list[Chunk]) -> DeviceStep:
-        plan = sorted(plan, key=lambda chunk: chunk.end - chunk.start > 1)
+        plan, long_rows = in_row_order(plan)
         for chunk in plan:
             if chunk.admitted:
                 self._sampler.admit(chunk.sequence)
@@ -39,10 +39,10 @@ class ModelRunner:
         ends, common = list(accumulate(sizes)), common_tokens(plan)
         shape = Shape(ends[-1], sizes.count(1), has_spans=sizes[-1] > 1, has_common=common > 0)
         if self._graphs and (padded := self._graphs.holding(shape)):
-            self._staging.fill(plan, padded, common)
+            self._staging.fill(plan, padded, common, long_rows)
             hidden = self._graphs.replay(padded)
         else:
-            self._staging.fill(plan, shape, common)
+            self._staging.fill(plan, shape, common, long_rows)
             wanted = None
             if shape.has_spans and all(chunk.sequence.prompt_logprobs is None for chunk in plan):
                 wanted = upload(array("i", [end - 1 for end in ends]), self._cache.device)

@@ -13,6 +13,7 @@ from headrace_workers.engine.transfer import pinned
 
 FEWEST_SHARING = 8
 _LEAST_SAVED_TOKENS = 12_288
+_LONGEST_UNSHARED = 1024  # below this, merging a context's parts costs more than sharing it saves
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,17 @@ class Shape:
     most_singles: int
     has_spans: bool
     has_common: bool = False
+
+
+def in_row_order(plan: list[Chunk]) -> tuple[list[Chunk], int]:
+    """Chunks of one token come first, led by those whose context is long. Counts the latter."""
+    singles = [chunk for chunk in plan if chunk.end - chunk.start == 1]
+    spans = [chunk for chunk in plan if chunk.end - chunk.start > 1]
+    mean = sum(chunk.end for chunk in singles) / max(len(singles), 1)
+    most_usual = max(2 * mean, _LONGEST_UNSHARED)
+    long = [chunk for chunk in singles if chunk.end > most_usual]
+    usual = [chunk for chunk in singles if chunk.end <= most_usual]
+    return long + usual + spans, len(long)
 
 
 def common_tokens(plan: list[Chunk]) -> int:
@@ -49,12 +61,12 @@ class Staging:
 
     def __init__(self, limits: Limits, most_rows: int, device: torch.device) -> None:
         most_blocks = limits.max_sequences * -(-limits.max_total_tokens // BLOCK_TOKENS)
-        self._words = torch.zeros(3 + 4 * most_rows + most_blocks, dtype=torch.int32, device=device)
+        self._words = torch.zeros(4 + 4 * most_rows + most_blocks, dtype=torch.int32, device=device)
         self._vocab = limits.vocab_size
 
     def view(self, shape: Shape) -> tuple[torch.Tensor, Batch]:
         """The token ids and the batch, as `fill` will have left them."""
-        sizes = [3, *[shape.rows] * 4]
+        sizes = [4, *[shape.rows] * 4]
         counts, tokens, *rest = self._words.split([*sizes, len(self._words) - sum(sizes)])
         positions, tables, spans, blocks = rest
         return tokens, Batch(
@@ -68,8 +80,8 @@ class Staging:
             shape.has_common,
         )
 
-    def fill(self, plan: list[Chunk], shape: Shape, common: int = 0) -> None:
-        """In `plan`, the chunks of one token come first."""
+    def fill(self, plan: list[Chunk], shape: Shape, common: int = 0, long_rows: int = 0) -> None:
+        """`plan` is `in_row_order`."""
         tokens, positions, tables, spans, blocks = (array("i") for _ in range(5))
         singles = 0
         for chunk in plan:
@@ -88,7 +100,7 @@ class Staging:
                 tables += array("i", [len(blocks)]) * (end - start)
             blocks += sequence.blocks
 
-        words = array("i", [singles, len(spans) // 2, common])
+        words = array("i", [singles, len(spans) // 2, common, long_rows])
         for part, filler in ((tokens, 0), (positions, -1), (tables, 0), (spans, 0)):
             words += part + array("i", [filler]) * (shape.rows - len(part))
         words += blocks

@@ -1,9 +1,11 @@
 """Kernel tests run on the GPU where there is one, and otherwise in the emulator."""
 
+import os
+
 import pytest
 import torch
 
-from headrace_kernels import runtime
+from headrace_kernels import product, runtime
 from tests.kernels.emulator import EmulatedCard
 
 
@@ -21,6 +23,17 @@ def device(request, monkeypatch):
         monkeypatch.setattr(runtime, "card_of", lambda tensor: card)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu") as chosen:
         yield chosen
+
+
+@pytest.fixture(autouse=True)
+def no_half_products_under_racecheck(monkeypatch):
+    """Racecheck reports hazards in cuBLAS's Hopper kernels, and crashes if told to skip them."""
+
+    def in_float32(x, weight, bias, out):
+        out.copy_(x.float() @ weight.float().T + bias)
+
+    if os.environ.get("HEADRACE_TEST_SANITIZER") == "racecheck":
+        monkeypatch.setattr(product, "dense_product", in_float32)
 
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])

@@ -5,6 +5,7 @@ python -m benchmarks.gateway
 
 import asyncio
 import time
+from itertools import product
 
 import psutil
 
@@ -18,6 +19,7 @@ requests_per_minute = 1_000_000
 tokens_per_minute = 1_000_000_000
 concurrent_requests = 10_000
 """
+KINDS_OF_KEY = {"key": "a key without limits", "bench": "a key with all three limits"}
 
 
 def start(cluster: Cluster, *worker_flags: object) -> Gateway:
@@ -64,11 +66,13 @@ def chunks() -> None:
 
 
 def requests() -> None:
+    """A key's limits cost each request two more round trips to Redis."""
     with Cluster() as cluster:
         gateway = start(cluster, "--step-ms", 1)
-        for at_once in (1, 32):
+        for (key, kind), at_once in product(KINDS_OF_KEY.items(), (1, 32)):
+            gateway.headers = {"Authorization": f"Bearer {key}"}
             gateway_s, _ = timed(cluster, gateway, [Stream(1) for _ in range(2000)], at_once)
-            print(f"{1e3 * gateway_s / 2000:.2f} ms of CPU a request, {at_once} at once")
+            print(f"{1e3 * gateway_s / 2000:.2f} ms of CPU a request, {at_once} at once, {kind}")
 
 
 def open_streams(count: int = 4000) -> None:

@@ -38,16 +38,24 @@ def empty_cache(batch, heads, dtype):
     return torch.full((len(batch.blocks), *heads.block_shape), torch.nan, dtype=dtype)
 
 
+def cache_with_contexts(batch, heads, dtype):
+    """Random keys and values, with NaN after each sequence's last."""
+    cache = empty_cache(batch, heads, dtype).normal_()
+    cache[..., heads.dim :] = 0
+    rows = zip(batch.tables.tolist(), batch.positions.tolist(), strict=True)
+    for table, last in {table: position for table, position in rows if position >= 0}.items():
+        block = batch.blocks[table + last // BLOCK_TOKENS]
+        cache[block, :, :, last % BLOCK_TOKENS + 1 :] = torch.nan
+    return cache
+
+
 def random_qkv(batch, heads, dtype):
     return torch.randn(len(batch.positions), (heads.queries + 2 * heads.kv) * heads.dim).to(dtype)
 
 
 def check_attention(sequences, heads, scoring, dtype, padding=0, common=0, long_rows=0):
     batch = scattered_batch(sequences, padding, long_rows)
-    cache = empty_cache(batch, heads, dtype)
-    past = scattered_batch([(0, cached + rows) for cached, rows in sequences])
-    past.blocks.copy_(batch.blocks)
-    rotate_and_store_reference(random_qkv(past, heads, dtype), cache, past, heads)
+    cache = cache_with_contexts(batch, heads, dtype)
     if common:
         batch, batch.counts[2] = replace(batch, has_common=True), common
         for table in batch.tables[: batch.counts[0]].tolist():

@@ -73,18 +73,21 @@ def test_real_shapes(outputs, inputs, device):
 
 
 @needs_gpu
+@pytest.mark.parametrize("part", ["whole", "sliver"])
 @pytest.mark.parametrize(
     ("outputs", "inputs"), [(6144, 4096), (4096, 14336), (28672, 512), (776, 1088)]
 )
-def test_each_side_of_every_change_of_division(outputs, inputs, dtype):
+def test_each_side_of_every_change_of_division(outputs, inputs, part, dtype, monkeypatch):
+    """A sliver is a few of the outputs, divided as the whole is, and small enough for racecheck."""
     card, bands, tiles = runtime.card_of(torch.empty(0)), -(-outputs // 64) * 4, inputs // 64
+    row_counts = range(product_hopper.FEWEST_ROWS, product_hopper.MOST_ROWS + 1)
+    chosen = {n: product_hopper.divide(n, bands, tiles, card.multiprocessors) for n in row_counts}
+    if part == "sliver":
+        monkeypatch.setattr(product_hopper, "divide", lambda rows, *_: chosen[rows])
 
-    def dispatch(rows):
-        within = product_hopper.FEWEST_ROWS <= rows <= product_hopper.MOST_ROWS
-        return within and product_hopper.divide(rows, bands, tiles, card.multiprocessors)
-
-    edges = [n for n in range(1, product_hopper.MOST_ROWS + 1) if dispatch(n) != dispatch(n + 1)]
-    weight = random_weight(Kind.INT4, outputs, inputs, 96 if outputs == 776 else 128)
+    edges = [n for n in range(1, row_counts.stop) if chosen.get(n) != chosen.get(n + 1)]
+    group = 96 if outputs == 776 else 128
+    weight = random_weight(Kind.INT4, outputs if part == "whole" else 264, inputs, group)
     check(weight, dtype, [n + extra for n in edges for extra in (0, 1)])
 
 

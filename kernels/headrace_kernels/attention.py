@@ -125,11 +125,13 @@ class _Launch:
 
 
 def _division(contexts: int, multiprocessors: int, dim: int) -> tuple[int, int]:
-    """Warps in a block and splits of a context, to make about one wave of blocks."""
+    """Warps in a block and splits of a context, to make about one wave of blocks.
+
+    Half a wave is as quick when timed alone, but far slower between the Hopper products of a step.
+    """
     wave = _RESIDENT_WARPS * multiprocessors
     warps = 8 if dim <= 128 and 8 * contexts <= wave else 4
-    splits = min(_MOST_SPLITS, wave // (warps * contexts))
-    return warps, splits if splits > 2 else 1  # a third of a wave already keeps the memory busy
+    return warps, max(1, min(_MOST_SPLITS, wave // (warps * contexts)))
 
 
 def hopper_constants(heads: Heads) -> dict[str, int]:

@@ -41,6 +41,7 @@ def product_hopper(
 ) -> None:
     rows, inputs = x.shape
     tiles, groups = inputs // 64, weight.scales.shape[1]
+    _compile_ahead(card, x.dtype, weight.bands, tiles, **weight.constants)
     division = divide(rows, weight.bands, tiles, card.multiprocessors)
     constants = constants_of(division, int(weight.constants["GROUP"]))
     bands, slice_groups = 4 * division.teams, constants["SLICE_GROUPS"]
@@ -68,6 +69,21 @@ def product_hopper(
         sweeps * blocks_for(weight.bands, bands),
     )
     kernel(grid, 128 * division.teams, *maps, out, bias, rows, weight.outputs, out.stride(0))
+
+
+@cache
+def _compile_ahead(
+    card: Card, dtype: torch.dtype, bands: int, tiles: int, **packing: int | str
+) -> None:
+    """Compiling a division when a step first needs it would stall every stream."""
+    divisions, group = every_division(bands, tiles, card.multiprocessors), int(packing["GROUP"])
+    choices = [{**packing, **constants_of(division, group)} for division in divisions]
+    card.compile_ahead("product_hopper", dtype, choices)
+
+
+def every_division(bands: int, tiles: int, multiprocessors: int) -> set[Division]:
+    row_counts = (16, 32, 64, *range(128, MOST_ROWS + 1, 128))
+    return {divide(rows, bands, tiles, multiprocessors) for rows in row_counts}
 
 
 @cache

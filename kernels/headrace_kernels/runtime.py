@@ -3,7 +3,8 @@
 import ctypes
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class ByValue(NamedTuple):
 
 
 Argument = torch.Tensor | ByValue | int | float | None
+Constants = Mapping[str, int | str]
 Grid = tuple[int, int, int]
 Launcher = Callable[[Grid, int, int], None]
 """Takes the grid, the threads in a block, and the address of the arguments' addresses."""
@@ -68,12 +70,18 @@ class Card:
 
         The constant SHARED_BYTES is also the dynamic shared memory that it is launched with.
         """
-        if dtype not in (torch.float16, torch.bfloat16):
-            raise ValueError(f"{name} takes float16 or bfloat16 on a GPU, not {dtype}")
-        variant = Variant(name, (("BF16", dtype == torch.bfloat16), *constants.items()))
+        variant = _variant(name, dtype, constants)
         if (kernel := self._kernels.get(variant)) is None:
             kernel = self._kernels[variant] = Kernel(self._load(variant))
         return kernel
+
+    def compile_ahead(self, name: str, dtype: torch.dtype, choices: Iterable[Constants]) -> None:
+        """Compiles a kernel for several choices of constants, side by side."""
+        with ThreadPoolExecutor(thread_name_prefix="compile") as threads:
+            list(threads.map(self._code, [_variant(name, dtype, choice) for choice in choices]))
+
+    def _code(self, variant: Variant) -> bytes:
+        raise NotImplementedError
 
     def _load(self, variant: Variant) -> Launcher:
         raise NotImplementedError
@@ -90,11 +98,15 @@ class Gpu(Card):
         self.target = f"sm_{actual}" if self.capability == actual else f"compute_{self.capability}"
         if self.target == "sm_90":
             self.target, self.is_hopper = "sm_90a", True
-        self._driver, self._index, self._code = driver, index, CodeCache()
+        self._driver, self._index = driver, index
+        self._compiled = cache(CodeCache().get)  # in memory too, as the disk may be read-only
+
+    def _code(self, variant: Variant) -> bytes:
+        return self._compiled(variant, self.target)
 
     def _load(self, variant: Variant) -> Launcher:
         driver, name = self._driver, variant.name
-        code = self._code.get(variant, self.target)
+        code = self._code(variant)
         torch.cuda.set_device(self._index)  # makes torch's context current on this thread
         (module,) = _checked(driver.cuModuleLoadData(code), "load", name)
         (function,) = _checked(driver.cuModuleGetFunction(module, name.encode()), "find", name)
@@ -157,6 +169,12 @@ def require(tensor: torch.Tensor | None, dtype: torch.dtype, *shape: int) -> Non
 
 
 _gpu = cache(Gpu)
+
+
+def _variant(name: str, dtype: torch.dtype, constants: Constants) -> Variant:
+    if dtype not in (torch.float16, torch.bfloat16):
+        raise ValueError(f"{name} takes float16 or bfloat16 on a GPU, not {dtype}")
+    return Variant(name, (("BF16", dtype == torch.bfloat16), *constants.items()))
 
 
 def _checked(result: tuple[Any, ...], action: str, name: str) -> tuple[Any, ...]:

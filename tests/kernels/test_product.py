@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from headrace_kernels import product_hopper, runtime
+from headrace_kernels import compiler, product_hopper, runtime
 from headrace_kernels.packing import pack
 from headrace_kernels.product import MOST_PACKED_ROWS, _expand, product
 from headrace_kernels.weights import Kind
@@ -89,6 +89,23 @@ def test_each_side_of_every_change_of_division(outputs, inputs, part, dtype, mon
     group = 96 if outputs == 776 else 128
     weight = random_weight(Kind.INT4, outputs if part == "whole" else 264, inputs, group)
     check(weight, dtype, [n + extra for n in edges for extra in (0, 1)])
+
+
+@pytest.mark.parametrize(("bands", "tiles"), [(256, 224), (1792, 64), (52, 17)])
+def test_no_row_count_needs_a_division_that_is_not_compiled_ahead(bands, tiles):
+    row_counts = range(product_hopper.FEWEST_ROWS, product_hopper.MOST_ROWS + 1)
+    needed = {product_hopper.divide(rows, bands, tiles, 132) for rows in row_counts}
+    assert product_hopper.every_division(bands, tiles, 132) == needed
+
+
+@needs_gpu
+def test_only_a_weights_first_product_on_hopper_compiles(device, monkeypatch):
+    if not runtime.card_of(torch.empty(0)).is_hopper:
+        pytest.skip("needs Hopper")
+    weight = random_weight(Kind.INT4, 4096, 1216, 64)
+    check(weight, torch.float16, [512])
+    monkeypatch.delattr(compiler, "nvrtc_version")  # which every look in the disk's cache calls
+    check(weight, torch.float16, [9, 100, 700, 1500, 3000])
 
 
 def test_activations_of_the_wrong_width_are_refused(device):

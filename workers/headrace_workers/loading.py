@@ -50,6 +50,9 @@ def load_engine(
             )
             torch.cuda.empty_cache()
         engine = _warm_engine(plan, model, phases)
+    if hardware.is_gpu:
+        # torch would copy a step's grammar masks on every core, and leave them all spinning.
+        torch.set_num_threads(1)
     device = f"{hardware.device} ({hardware.name})" if hardware.is_gpu else "cpu"
     dtype = str(plan.dtype).removeprefix("torch.")
     return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan))

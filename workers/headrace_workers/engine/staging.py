@@ -13,7 +13,7 @@ from headrace_workers.engine.transfer import pinned
 
 FEWEST_SHARING = 8
 _LEAST_SAVED_TOKENS = 12_288
-_LONGEST_UNSHARED = 1024  # below this, merging a context's parts costs more than sharing it saves
+_LONGEST_UNSHARED = 1024  # an estimate of where sharing a context out repays merging its parts
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,14 +87,15 @@ def main(model: str) -> None:
         answers = [json.loads(choice["message"]["content"]) for choice in reply.json()["choices"]]
         print(f"{len(answers)} answers parsed as JSON, such as {answers[0][0]}")
 
-        free, held = (
-            asyncio.run(throughput(gateway, [chat(model, 256, **fields) for _ in range(96)]))
-            for fields in ({"ignore_eos": True}, people(30))
-        )
-        print(
-            f"32 clients: {free:.0f} tokens/s free, {held:.0f} under a schema "
-            f"({held / free - 1:+.1%})"
-        )
+        for _ in range(3):
+            free, held = (
+                asyncio.run(throughput(gateway, [chat(model, 256, **fields) for _ in range(96)]))
+                for fields in ({"ignore_eos": True}, people(30))
+            )
+            print(
+                f"32 clients: {free:.0f} tokens/s free, {held:.0f} under a schema "
+                f"({held / free - 1:+.1%})"
+            )
 
         alone = asyncio.run(first_token_ms(gateway, model))
         url = "/v1/chat/completions"

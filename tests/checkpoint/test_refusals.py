@@ -142,6 +142,17 @@ def test_out_of_memory_gives_the_sums_and_a_setting_that_fits(tmp_path, monkeypa
     assert small_engine(folder, **options).limits.max_total_tokens == advised  # unset, it shrinks
 
 
+def test_running_out_despite_the_plan_advises_a_smaller_cache(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loader, "linear", fail)
+        words = refusal(DENSE, cache_tokens=128, max_total_tokens=128)
+    assert re.search("Tried to allocate .* try --cache-tokens 64 --max-total-tokens 64", words)
+    assert small_engine(DENSE, cache_tokens=64, max_total_tokens=64).limits.max_total_tokens == 64
+
+
 def test_any_other_error_keeps_its_own_words(monkeypatch):
     def fail(*_):
         raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED when calling cublasLtMatmul")

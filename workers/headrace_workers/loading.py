@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +12,12 @@ import torch
 
 from headrace_kernels.activation import activate, activate_reference
 from headrace_kernels.errors import KernelError
+from headrace_kernels.paged import BLOCK_TOKENS
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.reader import Loader
 from headrace_workers.engine.core import BatchingEngine
 from headrace_workers.engine.graphs import shapes_for
-from headrace_workers.engine.interface import Engine, EngineOptions, LoadedEngine, Request
+from headrace_workers.engine.interface import Engine, EngineOptions, Limits, LoadedEngine, Request
 from headrace_workers.engine.runner import ModelRunner
 from headrace_workers.errors import StartupError
 from headrace_workers.hardware import Hardware, find_hardware
@@ -50,9 +52,6 @@ def load_engine(
             )
             torch.cuda.empty_cache()
         engine = _warm_engine(plan, model, phases)
-    if hardware.is_gpu:
-        # torch would copy a step's grammar masks on every core, and leave them all spinning.
-        torch.set_num_threads(1)
     device = f"{hardware.device} ({hardware.name})" if hardware.is_gpu else "cpu"
     dtype = str(plan.dtype).removeprefix("torch.")
     return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan))
@@ -106,15 +105,21 @@ def _warm_engine(plan: Plan, model: Model, phases: Phases) -> Engine:
 
         # On a GPU, the largest step proves the memory plan. Its engine is thrown away after.
         trial = BatchingEngine(runner, limits, blocks)
-        length = min(limits.step_tokens if plan.hardware.is_gpu else 4, limits.max_total_tokens - 1)
-        prompt = [(7 * i + 3) % limits.vocab_size for i in range(max(length, 1))]
-        trial.add(
-            Request("warm-up", prompt, min(2, limits.max_total_tokens - len(prompt)), logprobs=1)
-        )
+        for request in trial_requests(limits, limits.step_tokens if plan.hardware.is_gpu else 4):
+            trial.add(request)
         while trial.busy:
             if any(output.finish == "error" for output in trial.step()):
                 raise _not_finite(plan)
     return BatchingEngine(runner, limits, blocks)
+
+
+def trial_requests(limits: Limits, tokens: int) -> Iterator[Request]:
+    """Prompts that share no prefix, and fill a step of `tokens` if any requests can."""
+    longest, choose = max(limits.max_total_tokens - 1, 1), random.Random(0).choices
+    for start in range(0, tokens, longest)[: limits.max_sequences]:
+        prompt = choose(range(limits.vocab_size), k=min(longest, tokens - start))
+        room = limits.max_total_tokens - len(prompt)
+        yield Request(f"warm-up-{start}", prompt, min(2, room), logprobs=1)
 
 
 def _not_finite(plan: Plan) -> StartupError:
@@ -131,10 +136,11 @@ def _explaining_memory(plan: Plan) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         first_sentences = ". ".join(str(error).split(". ")[:3])
+        half = plan.memory.cache_blocks * BLOCK_TOKENS // 2
         raise StartupError(
             f"Out of memory on {plan.hardware.name}, although the plan was {plan.memory}. "
-            f"{first_sentences}. If another process shares the card, try --cache-tokens "
-            f"{max(plan.memory.limits.max_total_tokens, 8 * plan.memory.cache_blocks)}."
+            f"{first_sentences}. If another process shares the card, try --cache-tokens {half} "
+            f"--max-total-tokens {min(half, plan.memory.limits.max_total_tokens)}."
         ) from error
 
 

@@ -1,7 +1,7 @@
 """Time one Llama-3.1-8B layer's four products on the GPU, for each layout and row count.
 
 A figure is the median replay of a CUDA graph over eight layers' distinct weights, so the L2 cache
-is no help. Bandwidth counts the packed codes and scales.
+is no help. Bandwidth counts the packed codes and scales, or the halves of `dense`.
 
     python -m benchmarks.products [--layouts int4,nf4] [--rows 1,8,32]
 """
@@ -14,11 +14,11 @@ from dataclasses import replace
 import torch
 
 from headrace_kernels.packing import Packed, pack
-from headrace_kernels.product import product
+from headrace_kernels.product import dense_product, product
 from headrace_workers.checkpoint.quantize import MODES, Mode, quantize
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # (outputs, inputs)
-LAYOUTS = MODES | {"gptq": replace(MODES["int4"], group=128)}
+LAYOUTS = MODES | {"gptq": replace(MODES["int4"], group=128), "dense": None}
 LAYERS = 8
 
 
@@ -39,20 +39,25 @@ def replay_us(work: Callable[[], None]) -> float:
     return statistics.median(times)
 
 
-def random_layers(mode: Mode, dtype: torch.dtype) -> list[Packed]:
+def random_layers(mode: Mode | None, dtype: torch.dtype) -> list[Packed] | list[torch.Tensor]:
     device = torch.device("cuda")
+    if mode is None:
+        return [torch.randn(shape, dtype=dtype, device=device) for shape in SHAPES * LAYERS]
     made = (quantize(torch.randn(shape, device=device), mode, device) for shape in SHAPES)
     one = [pack(replace(w, scales=w.scales.to(dtype).float()), dtype) for w in made]  # as stored
     return [replace(w, codes=w.codes.clone(), scales=w.scales.clone()) for w in one * LAYERS]
 
 
-def layer_us(weights: list[Packed], rows: int, dtype: torch.dtype) -> float:
+def layer_us(weights: list[Packed] | list[torch.Tensor], rows: int, dtype: torch.dtype) -> float:
     xs = {n: torch.randn(rows, n, dtype=dtype, device="cuda") for _, n in SHAPES}
     outs = {n: torch.empty(rows, n, dtype=dtype, device="cuda") for n, _ in SHAPES}
 
     def work() -> None:
-        for weight in weights:
-            product(xs[weight.inputs], weight, None, outs[weight.outputs])
+        for weight, (outputs, inputs) in zip(weights, SHAPES * LAYERS, strict=True):
+            if isinstance(weight, Packed):
+                product(xs[inputs], weight, None, outs[outputs])
+            else:
+                dense_product(xs[inputs], weight, None, outs[outputs])
 
     return replay_us(work) / LAYERS
 

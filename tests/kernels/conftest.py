@@ -33,7 +33,7 @@ def no_half_products_under_racecheck(monkeypatch):
         out.copy_(x.float() @ weight.float().T + bias)
 
     if os.environ.get("HEADRACE_TEST_SANITIZER") == "racecheck":
-        monkeypatch.setattr(product, "dense_product", in_float32)
+        monkeypatch.setattr(product, "_torch_product", in_float32)
 
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])

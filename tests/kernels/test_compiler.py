@@ -25,7 +25,10 @@ CONSTANTS = {
     ],
     "expand": PACKED,
     "gather": [{}],
-    "product": [kind | {"OCTAVES": 1, "BANDS": 1, "WARPS": 8, "DEPTH": 2} for kind in PACKED],
+    "product": [
+        layout | {"OCTAVES": 1, "BANDS": 1, "WARPS": 8, "DEPTH": 2}
+        for layout in (*PACKED, {"DENSE": 1, "INPUTS": 4096})
+    ],
     "rotate_and_store": [HEADS],
     "sample": [{"VOCAB": 128256}],
 }

@@ -3,19 +3,29 @@ import torch
 
 from headrace_kernels import compiler, product_hopper, runtime
 from headrace_kernels.packing import pack
-from headrace_kernels.product import MOST_PACKED_ROWS, _expand, product
+from headrace_kernels.product import (
+    MOST_DENSE_ROWS,
+    MOST_PACKED_ROWS,
+    _expand,
+    dense_product,
+    product,
+)
 from headrace_kernels.weights import Kind
 from tests.kernels.support import assert_close, needs_gpu, random_weight
 
 
 def check(weight, dtype, row_counts):
+    if isinstance(weight, torch.Tensor):
+        multiply, stored, dense = dense_product, weight, weight.float()
+    else:
+        multiply, stored, dense = product, pack(weight, dtype), weight.dense()
     outputs, inputs = weight.shape
-    packed, dense, bias = pack(weight, dtype), weight.dense(), torch.randn(outputs).to(dtype)
+    bias = torch.randn(outputs).to(dtype)
     for rows in row_counts:
         x = torch.randn(rows, inputs).to(dtype)
         wide = torch.full((rows + 1, outputs + 16), 7, dtype=dtype)
         out = wide[:rows, 8:-8]
-        product(x, packed, bias, out)
+        multiply(x, stored, bias, out)
         assert_close(out, x.float() @ dense.T + bias)
         out.fill_(7)
         assert (wide == 7).all(), "wrote outside its columns"
@@ -65,11 +75,29 @@ def test_awkward_groupings(inputs, group, shuffled, device):
     check(weight, torch.float16, [2, 20, MOST_PACKED_ROWS + 1])
 
 
+@pytest.mark.parametrize("inputs", [192, 2240])  # fewer tiles than warps; more, and no multiple
+def test_dense_weights_on_each_side_of_every_change_of_tiling(inputs, dtype, monkeypatch):
+    weight = (torch.randn(96, inputs) / inputs**0.5).to(dtype)
+    check(weight, dtype, [MOST_DENSE_ROWS + 1])
+    if runtime.card_of(weight).capability >= 90:
+        monkeypatch.delattr("headrace_kernels.product._torch_product")
+    check(weight, dtype, [1, 8, 9, 16, 17, MOST_DENSE_ROWS])
+
+
+def test_dense_weights_that_make_no_whole_tiles(device):
+    values = torch.randn(64 * 128 + 1).half() / 8
+    ragged = [values[: 48 * 128].view(48, 128), values[: 64 * 96].view(64, 96)]
+    transposed, unaligned = values[:-1].view(128, 64).T, values[1:].view(64, 128)
+    for weight in (*ragged, transposed, unaligned):
+        check(weight, torch.float16, [1, 20])
+
+
 @needs_gpu
 @pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (4672, 4544)])
 def test_real_shapes(outputs, inputs, device):
     weight = random_weight(Kind.INT4, outputs, inputs, 128)
     check(weight, torch.float16, [1, 9, 32, 100, 700])
+    check(weight.dense().half(), torch.float16, [1, 9, 32])
 
 
 @needs_gpu

@@ -8,7 +8,7 @@ import torch
 
 from headrace_kernels.compiler import CodeCache, nvrtc_version
 from headrace_kernels.errors import KernelError
-from headrace_kernels.product import MOST_PACKED_ROWS
+from headrace_kernels.product import DENSE_CAPABILITY, MOST_DENSE_ROWS, MOST_PACKED_ROWS
 from headrace_kernels.product_hopper import MOST_ROWS
 from headrace_kernels.weights import Kind
 from headrace_workers.checkpoint.config import Config
@@ -75,7 +75,7 @@ def of_model(
     for role, layouts in plan.survey.layouts.items():
         for (name, detail, kind), count in layouts.items():
             layout = ", ".join(filter(None, (name, detail)))
-            yield f"  {role}", f"{count} x {layout}: {_kernel(kind, hardware)}"
+            yield f"  {role}", f"{count} x {layout}: {_kernel(role, kind, hardware)}"
     limits = plan.memory.limits
     yield "Memory", f"fits in {plan.dtype}: {plan.memory}"
     yield "Limits", f"{limits.max_total_tokens:,} tokens a request, {limits.max_sequences} at once"
@@ -96,11 +96,13 @@ def _headers(source: Source) -> TensorStore | None:
     return TensorStore(tensors, fetched=False)
 
 
-def _kernel(kind: Kind | None, hardware: Hardware) -> str:
+def _kernel(role: str, kind: Kind | None, hardware: Hardware) -> str:
     if not hardware.is_gpu:
         return "torch" if kind is None else "expanded once, then torch"
     if kind is None:
-        return "cuBLAS"
+        if role == "lm_head" or (hardware.capability or 0) < DENSE_CAPABILITY:
+            return "cuBLAS"
+        return f"dense product to {MOST_DENSE_ROWS} rows if the shape allows, else cuBLAS"
     if kind is Kind.INT4 and hardware.capability == 90:
         return f"packed int4 product by mma, wgmma to {MOST_ROWS} rows, then expand and cuBLAS"
     return f"packed {kind.value} product to {MOST_PACKED_ROWS} rows, then expand and cuBLAS"

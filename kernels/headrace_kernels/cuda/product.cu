@@ -1,11 +1,15 @@
-// out = x * weights^T + bias, for packed weights and few rows of x. Oldest GPU: sm_75.
+// out = x * weights^T + bias, for packed or DENSE weights and few rows of x. Oldest GPU: sm_75.
 //
 // The weights are mma's A operand, and eight rows of x (an "octave") are its columns. A block owns
 // BANDS x 16 outputs and OCTAVES x 8 rows over all inputs, so blocks never talk. Its WARPS take
 // the tiles in turn and add up in shared memory. Weights go from memory straight to registers,
 // DEPTH tiles ahead of their use; the first are fetched while the previous kernel still runs.
 // Scales multiply the float32 sums.
+#ifdef DENSE
+#include "dense.cuh"
+#else
 #include "packed.cuh"
+#endif
 
 constexpr int TURNS = (TILES + WARPS - 1) / WARPS;
 

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from headrace_workers.engine.interface import EngineOptions, Request
 from headrace_workers.engine.sampler import Sampler
-from headrace_workers.loading import load_engine
+from headrace_workers.startup.loading import load_engine
 
 
 def reference_model(folder: Path) -> torch.nn.Module:

@@ -11,8 +11,8 @@ import asyncio
 import random
 import string
 
-from benchmarks.cluster import Cluster, Gateway
-from benchmarks.streams import session
+from harness.cluster import Cluster, Gateway
+from harness.streams import session
 
 
 async def converse(gateway: Gateway) -> float:

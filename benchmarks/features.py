@@ -17,9 +17,9 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.batches import jsonl, submit
-from benchmarks.cluster import Cluster, Gateway, wait_for
-from benchmarks.streams import session
+from harness.batches import jsonl, submit
+from harness.cluster import Cluster, Gateway, wait_for
+from harness.streams import session
 
 PERSON = {
     "type": "object",

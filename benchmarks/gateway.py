@@ -9,8 +9,8 @@ from itertools import product
 
 import psutil
 
-from benchmarks.cluster import Cluster, Gateway, Process, wait_for
-from benchmarks.streams import Stream, read_all, session
+from harness.cluster import Cluster, Gateway, Process, wait_for
+from harness.streams import Stream, churn, read_all
 from headrace.process import raise_open_file_limit
 
 KEYS = """[bench]
@@ -94,26 +94,6 @@ def open_streams(count: int = 4000) -> None:
         f"{sum(s.intact for s in streams)} of {count} streams intact, at "
         f"{grown / count / 1e3:.1f} KB each"
     )
-
-
-async def churn(gateway: Gateway, count: int) -> None:
-    """Requests that finish, that are abandoned part-way, and that a worker refuses, in turn."""
-    waiting = iter(range(count))
-    async with session(gateway) as http:
-
-        async def client() -> None:
-            for number in waiting:
-                limit = (2, 10_000, 10**9)[number % 3]
-                body = {
-                    "model": "cheap",
-                    "prompt": [3 + number % 500],
-                    "max_tokens": limit,
-                    "stream": True,
-                }
-                async with http.post("/v1/completions", json=body) as reply:
-                    await (reply.content.readline() if limit == 10_000 else reply.read())
-
-        await asyncio.gather(*(client() for _ in range(32)))
 
 
 def leftovers() -> None:

@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.cluster import HEADRACE, Cluster
 from benchmarks.make_checkpoint import DEVICE, dense, write_json, write_tokenizer
+from harness.cluster import HEADRACE, Cluster
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.model.linear import Linear, Projection
-from headrace_workers.planning import read_blueprint
+from headrace_workers.startup.planning import read_blueprint
 
 GROUP = 128
 

@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 from headrace_workers.checkpoint.quantize import MODES
 from headrace_workers.checkpoint.source import Source
 from headrace_workers.engine.interface import EngineOptions, Request
-from headrace_workers.loading import load_engine
+from headrace_workers.startup.loading import load_engine
 from headrace_workers.text.vocabulary import Vocabulary
 
 WINDOWS, LENGTH = 16, 512

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from benchmarks import load, report
-from benchmarks.cluster import Cluster, Gateway
+from harness.cluster import Cluster, Gateway
 
 
 def run(gateway: Gateway, model: Path, name: str) -> dict[str, float]:

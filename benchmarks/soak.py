@@ -13,8 +13,8 @@ from collections import Counter
 
 import aiohttp
 
-from benchmarks.cluster import Cluster, Gateway
-from benchmarks.streams import session
+from harness.cluster import Cluster, Gateway
+from harness.streams import session
 
 PREFIXES = [random.choices(range(3, 500), k=length) for length in (0, 0, 100, 900)]
 

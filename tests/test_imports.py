@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from benchmarks.cluster import ROOT
+from harness.cluster import ROOT
 
 ALLOWED = {
     "kernels": {"headrace_kernels"},

@@ -9,7 +9,7 @@ from headrace.private_redis import find_server
 from headrace.roles import engine_options
 from headrace_queue.connection import check, redacted
 from headrace_workers.checkpoint.source import Source
-from headrace_workers.startup import import_torch
+from headrace_workers.startup.services import import_torch
 
 
 def doctor(model: str | None, redis_url: str | None, flags: ModelFlags) -> None:
@@ -34,8 +34,8 @@ def _findings(
         yield "Redis", "none on PATH, so serve would use the built-in broker"
 
     import_torch()
-    from headrace_workers import diagnosis
-    from headrace_workers.hardware import find_hardware
+    from headrace_workers.startup import diagnosis
+    from headrace_workers.startup.hardware import find_hardware
 
     hardware = find_hardware(options.device, quietly=True)
     yield from diagnosis.of_machine(hardware)

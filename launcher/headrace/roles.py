@@ -71,7 +71,7 @@ def run_gateway(settings: GatewaySettings) -> None:
 def run_worker(model: str, redis_url: str, flags: WorkerFlags) -> None:
     options = engine_options(flags)
     check(redis_url)
-    from headrace_workers.startup import WorkerSettings
+    from headrace_workers.startup.services import WorkerSettings
     from headrace_workers.worker import Worker
 
     settings = WorkerSettings(

@@ -14,7 +14,7 @@ from openai import AsyncOpenAI, OpenAI, pydantic_function_tool
 from pydantic import BaseModel
 from sentence_transformers import SentenceTransformer
 
-from benchmarks.cluster import Cluster
+from harness.cluster import Cluster
 from tests.support.clients import user
 from tests.support.models import MINILM, SMOL
 

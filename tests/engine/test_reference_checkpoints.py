@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from headrace_kernels.runtime import capability_of
 from headrace_workers.engine.interface import EngineOptions, Request
 from headrace_workers.engine.sampler import Sampler
-from headrace_workers.loading import load_engine
+from headrace_workers.startup.loading import load_engine
 from tests.support.models import generate, reference_checkpoints, run
 
 TOLERANCES = {"float32": (1e-3, 1e-4), "float16": (0.2, 0.01), "bfloat16": (1.2, 0.05)}

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.cheap_worker import VOCAB, ChecksumRunner, expected_tokens
+from harness.cheap_worker import VOCAB, ChecksumRunner, expected_tokens
 from headrace_kernels import paged
 from headrace_workers.engine.blocks import BLOCK_TOKENS, BlockPool
 from headrace_workers.engine.core import BatchingEngine

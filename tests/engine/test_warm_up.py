@@ -4,7 +4,7 @@ from headrace_workers.engine.blocks import BlockPool
 from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.scheduler import Scheduler
 from headrace_workers.engine.sequence import Sequence
-from headrace_workers.loading import trial_requests
+from headrace_workers.startup.loading import trial_requests
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.cluster import ROOT
+from harness.cluster import ROOT
 from headrace_gateway import server
 from headrace_gateway.app import describe
 from headrace_gateway.settings import GatewaySettings

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.cheap_worker import expected_text, expected_tokens
+from harness.cheap_worker import expected_text, expected_tokens
 from headrace_gateway import limits
 from headrace_gateway.schema import replies
 from tests.pool.support import PROMPT, complete, open_request

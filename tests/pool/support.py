@@ -4,7 +4,7 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.cluster import wait_for
+from harness.cluster import wait_for
 from tests.support.clients import events
 
 PROMPT = [5, 6, 7]

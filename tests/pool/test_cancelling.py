@@ -1,8 +1,7 @@
 import asyncio
 
-from benchmarks.cluster import wait_for
-from benchmarks.gateway import churn
-from benchmarks.streams import Stream, read_all
+from harness.cluster import wait_for
+from harness.streams import Stream, churn, read_all
 from tests.pool.support import await_jobs, complete, open_request
 from tests.support.clients import error_of
 

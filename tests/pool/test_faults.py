@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.faults import FAULTS, run
+from harness.faults import FAULTS, run
 
 
 @pytest.mark.parametrize("fault", FAULTS)

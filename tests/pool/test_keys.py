@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.cluster import wait_for
+from harness.cluster import wait_for
 from headrace_gateway.keyfile import read_keys
 from headrace_gateway.settings import GatewayCannotStart
 from headrace_queue.quotas import Quota

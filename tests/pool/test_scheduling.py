@@ -1,4 +1,4 @@
-from benchmarks.cluster import wait_for
+from harness.cluster import wait_for
 from headrace_queue.dispatcher import Dispatcher
 from headrace_queue.jobs import Job, Settings, Text
 from tests.pool.support import await_jobs, complete, in_background, open_request

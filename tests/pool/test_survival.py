@@ -2,8 +2,8 @@ import time
 
 import pytest
 
-from benchmarks.cheap_worker import HANGS, KILLS, RAISES, expected_text
-from benchmarks.cluster import wait_for
+from harness.cheap_worker import HANGS, KILLS, RAISES, expected_text
+from harness.cluster import wait_for
 from tests.pool.support import (
     PROMPT,
     await_jobs,

@@ -5,7 +5,7 @@ import redis
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.cluster import Cluster
+from harness.cluster import Cluster
 from headrace_queue.broker.resp import Parser, ProtocolError, encode
 
 commands = st.lists(st.lists(st.binary(max_size=12), min_size=1, max_size=4), max_size=5)

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.cluster import PASSWORD, Cluster, free_port, wait_for
+from harness.cluster import PASSWORD, Cluster, free_port, wait_for
 from headrace_queue.connection import RedisUnusable, check
 
 

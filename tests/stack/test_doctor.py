@@ -3,7 +3,7 @@ import re
 
 import torch
 
-from headrace_workers import hardware
+from headrace_workers.startup import hardware
 from tests.support.clients import headrace
 from tests.support.models import SMOL, TINY
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from benchmarks.batches import ended, jsonl, submit
-from benchmarks.cluster import Cluster
+from harness.batches import ended, jsonl, submit
+from harness.cluster import Cluster
 from tests.support.clients import error_of, sdk, user
 from tests.support.models import MINILM
 

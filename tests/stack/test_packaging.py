@@ -9,7 +9,7 @@ import zipfile
 import pytest
 import yaml
 
-from benchmarks.cluster import ROOT, Cluster, Gateway, free_port, wait_for
+from harness.cluster import ROOT, Cluster, Gateway, free_port, wait_for
 from tests.support.models import TINY
 
 TRACKED = (

@@ -7,7 +7,7 @@ from collections import defaultdict
 import jsonschema
 import pytest
 
-from benchmarks.cluster import Cluster
+from harness.cluster import Cluster
 from tests.support.clients import events, user
 from tests.support.models import SMOL
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import psutil
 import pytest
 
-from benchmarks.cluster import Cluster, free_port, wait_for
+from harness.cluster import Cluster, free_port, wait_for
 from headrace import serve
 from tests.pool.support import complete, in_background, streamed_through
 from tests.support.clients import error_of, headrace

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.cluster import Cluster
+from harness.cluster import Cluster
 from tests.support.clients import sdk, user
 from tests.support.models import MINILM, SHARED, SMOL
 

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.cluster import Cluster
+from harness.cluster import Cluster
 
 
 @pytest.fixture(scope="package")

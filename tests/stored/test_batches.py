@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from benchmarks.batches import ended, jsonl, submit
-from benchmarks.cheap_worker import expected_text
-from benchmarks.cluster import Cluster, wait_for
+from harness.batches import ended, jsonl, submit
+from harness.cheap_worker import expected_text
+from harness.cluster import Cluster, wait_for
 from headrace_gateway import limits
 from headrace_gateway.batching.lines import numbered_lines
 from tests.pool.support import PROMPT, await_jobs, body

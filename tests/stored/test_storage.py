@@ -5,9 +5,9 @@ from pathlib import Path
 import openai
 import pytest
 
-from benchmarks.batches import ended, jsonl, submit
-from benchmarks.cheap_worker import expected_text
-from benchmarks.cluster import Cluster, wait_for
+from harness.batches import ended, jsonl, submit
+from harness.cheap_worker import expected_text
+from harness.cluster import Cluster, wait_for
 from tests.pool.support import PROMPT, body
 from tests.support.clients import error_of, sdk
 from tests.support.models import TINY

@@ -3,7 +3,7 @@ import subprocess
 
 from openai import DefaultHttpxClient, OpenAI
 
-from benchmarks.cluster import HEADRACE
+from harness.cluster import HEADRACE
 
 
 def sdk(gateway, key=None):

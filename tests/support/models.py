@@ -68,7 +68,7 @@ def edited_copy(source, target, tensors=None, **settings):
 
 
 def small_engine(folder, **options):
-    from headrace_workers.loading import load_engine
+    from headrace_workers.startup.loading import load_engine
 
     chosen = {"device": "cpu", "cache_tokens": 1024, "max_sequences": 8} | options
     return load_engine(folder, EngineOptions(**chosen)).engine

@@ -12,9 +12,9 @@ from headrace_queue.cards import Card
 from headrace_queue.claimer import Claimer
 from headrace_queue.worker_link import Attempt, WorkerLink
 from headrace_workers.errors import StuckStep, describe_failure
-from headrace_workers.phases import Phases
 from headrace_workers.service import Service
-from headrace_workers.startup import WorkerSettings, start_service
+from headrace_workers.startup.phases import Phases
+from headrace_workers.startup.services import WorkerSettings, start_service
 
 log = logging.getLogger(__name__)
 

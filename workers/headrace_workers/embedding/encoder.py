@@ -14,9 +14,9 @@ from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.store import TensorStore
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import BadRequest, StartupError
-from headrace_workers.hardware import find_hardware
 from headrace_workers.jsonfile import read_text
-from headrace_workers.planning import choose_dtype
+from headrace_workers.startup.hardware import find_hardware
+from headrace_workers.startup.planning import choose_dtype
 from headrace_workers.text.codec import check_ids, check_size
 from headrace_workers.text.vocabulary import Vocabulary
 

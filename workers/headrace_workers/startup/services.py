@@ -13,8 +13,8 @@ from headrace_workers.checkpoint.source import Source
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
 from headrace_workers.generation import GenerationService
-from headrace_workers.phases import Phases
 from headrace_workers.service import Service
+from headrace_workers.startup.phases import Phases
 from headrace_workers.text.codec import Codec
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
             codec.grammars.tokenizer()
     with phases("import torch"):
         import_torch()
-        from headrace_workers.loading import load_engine
+        from headrace_workers.startup.loading import load_engine
     return GenerationService(
         load_engine(source.folder, settings.engine, phases, fetch_weights), codec, link
     )

@@ -20,8 +20,8 @@ from headrace_workers.engine.core import BatchingEngine, Results, Step
 from headrace_workers.engine.interface import Limits, LoadedEngine
 from headrace_workers.engine.scheduler import Chunk
 from headrace_workers.generation import GenerationService
-from headrace_workers.phases import Phases
-from headrace_workers.startup import WorkerSettings
+from headrace_workers.startup.phases import Phases
+from headrace_workers.startup.services import WorkerSettings
 from headrace_workers.text.codec import Codec
 from headrace_workers.worker import Worker
 

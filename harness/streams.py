@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from benchmarks.cheap_worker import expected_text
-from benchmarks.cluster import Gateway
+from harness.cheap_worker import expected_text
+from harness.cluster import Gateway
 
 
 @dataclass
@@ -56,3 +56,23 @@ async def read_all(gateway: Gateway, streams: list[Stream], at_once: int | None 
                 await stream.read(http)
 
         await asyncio.gather(*(client() for _ in range(at_once or len(streams))))
+
+
+async def churn(gateway: Gateway, count: int) -> None:
+    """Requests that finish, that are abandoned part-way, and that a worker refuses, in turn."""
+    waiting = iter(range(count))
+    async with session(gateway) as http:
+
+        async def client() -> None:
+            for number in waiting:
+                limit = (2, 10_000, 10**9)[number % 3]
+                body = {
+                    "model": "cheap",
+                    "prompt": [3 + number % 500],
+                    "max_tokens": limit,
+                    "stream": True,
+                }
+                async with http.post("/v1/completions", json=body) as reply:
+                    await (reply.content.readline() if limit == 10_000 else reply.read())
+
+        await asyncio.gather(*(client() for _ in range(32)))

@@ -160,7 +160,7 @@ class Cluster:
         return self.spawn(*HEADRACE, "worker", *flags, **environment)
 
     def cheap_worker(self, *flags: object) -> Process:
-        return self.spawn(sys.executable, "-m", "benchmarks.cheap_worker", *flags)
+        return self.spawn(sys.executable, "-m", "harness.cheap_worker", *flags)
 
     def _listening(self, command: list[object], key: str | None, **environment: str) -> Gateway:
         port = free_port()

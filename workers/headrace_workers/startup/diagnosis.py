@@ -17,10 +17,10 @@ from headrace_workers.checkpoint.source import Source
 from headrace_workers.checkpoint.store import DTYPES, Stored, TensorStore
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
-from headrace_workers.hardware import Hardware, nvidia_cards, why_no_cuda
-from headrace_workers.loading import run_test_kernel
-from headrace_workers.memory import gigabytes
-from headrace_workers.planning import make_plan, open_checkpoint, read_blueprint
+from headrace_workers.startup.hardware import Hardware, nvidia_cards, why_no_cuda
+from headrace_workers.startup.loading import run_test_kernel
+from headrace_workers.startup.memory import gigabytes
+from headrace_workers.startup.planning import make_plan, open_checkpoint, read_blueprint
 from headrace_workers.text.codec import Codec
 
 Findings = Iterator[tuple[str, str]]

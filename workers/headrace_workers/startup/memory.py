@@ -11,8 +11,8 @@ from headrace_kernels.runtime import blocks_for
 from headrace_workers.checkpoint.reader import Survey
 from headrace_workers.engine.interface import EngineOptions, Limits
 from headrace_workers.errors import StartupError
-from headrace_workers.hardware import Hardware
 from headrace_workers.model.interface import Blueprint
+from headrace_workers.startup.hardware import Hardware
 
 _GB = 10**9
 _GPU_RESERVE = _GB  # cuBLAS, CUDA graphs, loaded kernels and the allocator's waste

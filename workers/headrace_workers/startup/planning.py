@@ -14,11 +14,11 @@ from headrace_workers.checkpoint.reader import Checkpoint, Survey
 from headrace_workers.checkpoint.store import TensorStore
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
-from headrace_workers.hardware import Hardware
-from headrace_workers.memory import MemoryPlan, plan_memory, require_fit
 from headrace_workers.model import decoder
 from headrace_workers.model.families import FAMILIES
 from headrace_workers.model.interface import Blueprint
+from headrace_workers.startup.hardware import Hardware
+from headrace_workers.startup.memory import MemoryPlan, plan_memory, require_fit
 
 log = logging.getLogger(__name__)
 

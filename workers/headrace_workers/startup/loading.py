@@ -20,11 +20,11 @@ from headrace_workers.engine.graphs import shapes_for
 from headrace_workers.engine.interface import Engine, EngineOptions, Limits, LoadedEngine, Request
 from headrace_workers.engine.runner import ModelRunner
 from headrace_workers.errors import StartupError
-from headrace_workers.hardware import Hardware, find_hardware
-from headrace_workers.memory import gigabytes
 from headrace_workers.model.interface import Model
-from headrace_workers.phases import Phases
-from headrace_workers.planning import Plan, make_plan, open_checkpoint, read_blueprint
+from headrace_workers.startup.hardware import Hardware, find_hardware
+from headrace_workers.startup.memory import gigabytes
+from headrace_workers.startup.phases import Phases
+from headrace_workers.startup.planning import Plan, make_plan, open_checkpoint, read_blueprint
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions, Request
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.startup.loading import load_engine
@@ -48,7 +49,7 @@ def main(folder: Path) -> None:
         check=True,
     )
     engine, reference = (
-        load_engine(folder, EngineOptions(cache_tokens=131_072)).engine,
+        load_engine(FolderCheckpoint(folder), EngineOptions(cache_tokens=131_072)).engine,
         reference_model(folder),
     )
     seen, draw = [], Sampler.draw

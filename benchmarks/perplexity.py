@@ -11,7 +11,7 @@ import statistics
 from pydoc_data.topics import topics
 
 from headrace_workers.checkpoint.quantize import MODES
-from headrace_workers.checkpoint.source import Source
+from headrace_workers.checkpoint.source import open_checkpoint
 from headrace_workers.engine.interface import EngineOptions, Request
 from headrace_workers.startup.loading import load_engine
 from headrace_workers.text.vocabulary import Vocabulary
@@ -20,12 +20,13 @@ WINDOWS, LENGTH = 16, 512
 
 
 def main() -> None:
-    source = Source("HuggingFaceTB/SmolLM2-135M-Instruct")
-    source.fetch_weights()
-    tokens = Vocabulary(source.folder).encode("\n".join(topics.values()), add_special_tokens=False)
+    checkpoint = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokens = Vocabulary(checkpoint.tokenizer).encode(
+        "\n".join(topics.values()), add_special_tokens=False
+    )
     for mode in (None, *MODES):
         engine = load_engine(
-            source.folder, EngineOptions("cpu", quantize=mode, step_tokens=LENGTH)
+            checkpoint, EngineOptions("cpu", quantize=mode, step_tokens=LENGTH)
         ).engine
         for window in range(WINDOWS):
             prompt = tokens[window * len(tokens) // WINDOWS :][:LENGTH]

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from headrace.process import command
 from headrace.roles import supervise_worker
 from headrace_queue.worker_link import Attempt, WorkerLink
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.blocks import BLOCK_TOKENS
 from headrace_workers.engine.core import BatchingEngine, Results, Step
 from headrace_workers.engine.interface import Limits, LoadedEngine
@@ -126,7 +127,7 @@ def main() -> None:
 
     def start(settings: WorkerSettings, phases: Phases, link: WorkerLink) -> GenerationService:
         with phases("tokenizer"):
-            codec = Codec(TOKENIZER)
+            codec = Codec(FolderCheckpoint(TOKENIZER))
         if args.die_on_claim:
             link.adopt = die
         blocks = args.cache_tokens // BLOCK_TOKENS

@@ -8,7 +8,7 @@ from headrace.options import ModelFlags
 from headrace.private_redis import find_server
 from headrace.roles import engine_options
 from headrace_queue.connection import check, redacted
-from headrace_workers.checkpoint.source import Source
+from headrace_workers.checkpoint.source import open_checkpoint
 from headrace_workers.startup.services import import_torch
 
 
@@ -41,5 +41,5 @@ def _findings(
     yield from diagnosis.of_machine(hardware)
     if model:
         yield from diagnosis.of_model(
-            Source(model, flags.revision), hardware, options, flags.chat_template
+            open_checkpoint(model, flags.revision), hardware, options, flags.chat_template
         )

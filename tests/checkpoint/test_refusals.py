@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace_workers.checkpoint.reader import Loader
 from headrace_workers.errors import StartupError, describe_failure
+from headrace_workers.model.weights import Loader
 from headrace_workers.startup import loading
 from headrace_workers.startup.hardware import Hardware
 from tests.support.models import CHECKPOINTS, DENSE, TINY, edited_copy, generate, small_engine

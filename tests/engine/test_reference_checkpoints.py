@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from headrace_kernels.runtime import capability_of
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions, Request
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.startup.loading import load_engine
@@ -29,7 +30,7 @@ def test_logits_are_within_tolerance(folder, device, dtype, monkeypatch):
     expected = load_file(folder / "expected.safetensors")
     prompt, greedy = expected["input_ids"].tolist(), expected["greedy_ids"].tolist()
     options = EngineOptions(device, dtype, max_sequences=4, step_tokens=20, cache_tokens=512)
-    engine = load_engine(folder, options).engine
+    engine = load_engine(FolderCheckpoint(folder), options).engine
 
     seen, draw = [], Sampler.draw
 

@@ -6,6 +6,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions, Request
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,7 +72,7 @@ def small_engine(folder, **options):
     from headrace_workers.startup.loading import load_engine
 
     chosen = {"device": "cpu", "cache_tokens": 1024, "max_sequences": 8} | options
-    return load_engine(folder, EngineOptions(**chosen)).engine
+    return load_engine(FolderCheckpoint(folder), EngineOptions(**chosen)).engine
 
 
 def reference_greedy(model, prompt, count):

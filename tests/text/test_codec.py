@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
 from headrace_queue.jobs import Chat, Job, Settings, Text
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import Limits, Output
 from headrace_workers.errors import BadRequest, StartupError
 from headrace_workers.text.codec import Codec
@@ -29,7 +30,7 @@ def spoken(transcript, tokens):
 
 @pytest.fixture(scope="module")
 def smol():
-    return Codec(downloaded(SMOL))
+    return Codec(FolderCheckpoint(downloaded(SMOL)))
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def sentencepiece(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentencepiece")
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text("<s>{{ messages[0].content }}<s>")
-    return Codec(folder)
+    return Codec(FolderCheckpoint(folder))
 
 
 def test_a_chat_is_tokenized_as_transformers_does(smol):
@@ -94,12 +95,12 @@ def test_sentencepiece_spaces_and_bytes(sentencepiece):
 def test_every_end_token_counts(tmp_path):
     folder = edited_copy(DENSE, tmp_path, eos_token_id=7)
     (folder / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
-    assert Codec(folder).vocabulary.end_tokens == {2, 7, 8, 9}
+    assert Codec(FolderCheckpoint(folder)).vocabulary.end_tokens == {2, 7, 8, 9}
 
 
 def test_a_templates_date_is_the_jobs(tmp_path):
     (template := tmp_path / "t.jinja").write_text("{{ strftime_now('%Y-%m-%d') if messages }}")
-    codec = Codec(DENSE, template)
+    codec = Codec(FolderCheckpoint(DENSE), template)
     assert (
         b"".join(map(codec.vocabulary.piece, prepare(codec, [user("")]).request.prompt))
         == b"1970-01-02"
@@ -109,31 +110,34 @@ def test_a_templates_date_is_the_jobs(tmp_path):
 def test_a_templates_objection_is_the_clients_mistake(tmp_path):
     (template := tmp_path / "t.jinja").write_text("{{ raise_exception('No ' + messages[0].role) }}")
     with pytest.raises(BadRequest, match="refuses these messages: No user"):
-        prepare(Codec(DENSE, template), [user("")])
+        prepare(Codec(FolderCheckpoint(DENSE), template), [user("")])
 
 
 def test_a_base_model_completes_and_chat_names_the_flag(tmp_path):
     (edited_copy(DENSE, tmp_path) / "tokenizer_config.json").write_text("{}")
-    assert prepare(Codec(tmp_path), Text("a")).request.prompt == [67]
+    assert prepare(Codec(FolderCheckpoint(tmp_path)), Text("a")).request.prompt == [67]
     with pytest.raises(BadRequest, match="--chat-template"):
-        prepare(Codec(tmp_path), [user("a")])
+        prepare(Codec(FolderCheckpoint(tmp_path)), [user("a")])
 
 
 def test_no_tokenizer(tmp_path):
     (edited_copy(DENSE, tmp_path) / "tokenizer.json").unlink()
     with pytest.raises(StartupError, match="has no tokenizer"):
-        Codec(tmp_path)
+        Codec(FolderCheckpoint(tmp_path))
 
 
 def test_older_tokenizer_files_are_converted(tmp_path):
     source = downloaded("openai-community/gpt2")
     for name in ("vocab.json", "merges.txt", "config.json"):
         (tmp_path / name).write_bytes((source / name).read_bytes())
-    assert prepare(Codec(tmp_path), Text("Hello world")).request.prompt == [15496, 995]
+    assert prepare(Codec(FolderCheckpoint(tmp_path)), Text("Hello world")).request.prompt == [
+        15496,
+        995,
+    ]
 
 
 def test_both_limits_are_inclusive():
-    codec = Codec(DENSE, max_input_tokens=50)
+    codec = Codec(FolderCheckpoint(DENSE), max_input_tokens=50)
     assert prepare(codec, Text("1" * 50), max_tokens=150).request.max_tokens == 150
     assert prepare(codec, Text("1" * 50)).request.max_tokens == 150
     with pytest.raises(BadRequest, match="51 tokens, and this model takes at most 50"):
@@ -144,4 +148,4 @@ def test_both_limits_are_inclusive():
 
 def test_a_resumed_job_that_has_outgrown_this_worker_is_refused():
     with pytest.raises(BadRequest, match="context is 200"):
-        prepare(Codec(DENSE), Text("1" * 50), delivered=[9] * 151)
+        prepare(Codec(FolderCheckpoint(DENSE)), Text("1" * 50), delivered=[9] * 151)

@@ -8,6 +8,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 
 from headrace_queue.jobs import Chat, Job, Settings
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import Limits, Output
 from headrace_workers.errors import BadRequest
 from headrace_workers.text.codec import Codec
@@ -57,7 +58,7 @@ def codec_with(folder, template, added):
     tokenizer.save(str(folder / "tokenizer.json"))
     if template:
         (folder / "chat_template.jinja").write_text(template)
-    return Codec(folder)
+    return Codec(FolderCheckpoint(folder))
 
 
 @pytest.fixture(params=STYLES)
@@ -180,7 +181,10 @@ def test_a_template_without_a_system_turn_still_gets_its_tools(tmp_path):
     ids=str,
 )
 def test_a_schema_that_cannot_be_enforced(schema):
-    codec, holder = Codec(DENSE), {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+    codec, holder = (
+        Codec(FolderCheckpoint(DENSE)),
+        {"type": "object", "properties": {"a": schema}, "required": ["a"]},
+    )
     with pytest.raises(BadRequest, match="The schema in response_format cannot be enforced"):
         prepare(codec, schema=holder)
     function = {"name": "f", "parameters": holder}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -35,6 +36,11 @@ class Stored:
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
 
+    def slice(self, axis: int, start: int, stop: int) -> "Stored":
+        """Part of the tensor. Files are mapped into memory, so the rest need not be read."""
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return Stored(self.dtype, shape, lambda: self.read().narrow(axis, start, stop - start))
+
 
 class TensorStore:
     """Opening reads only the headers. Where the files are not `fetched`, that is all there is."""
@@ -58,6 +64,19 @@ class TensorStore:
             tensors |= found
             homes |= dict.fromkeys(found, path)
         return cls(tensors)
+
+    @classmethod
+    def of_headers(cls, headers: Mapping[str, tuple[str, tuple[int, ...]]]) -> "TensorStore":
+        """From each tensor's type, as safetensors names it, and its shape."""
+
+        def not_fetched() -> NoReturn:
+            raise StartupError("The weights have not been fetched.")
+
+        tensors = {
+            name: Stored(DTYPES.get(dtype), shape, not_fetched)
+            for name, (dtype, shape) in headers.items()
+        }
+        return cls(tensors, fetched=False)
 
     def find(self, name: str) -> Stored | None:
         """A model saved without its output head lacks the first part of each name."""

@@ -11,6 +11,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.checkpoint.store import TensorStore
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import BadRequest, StartupError
@@ -40,17 +41,17 @@ class _Module(msgspec.Struct):
 
 
 class Encoder:
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
+    def __init__(self, checkpoint: FolderCheckpoint, options: EngineOptions) -> None:
         if options.quantize:
             raise StartupError("--quantize is for models that generate text. Leave it out.")
         hardware = find_hardware(options.device)
-        config, store = Config.read(folder / "config.json"), TensorStore.open(folder)
+        folder, config, store = checkpoint.folder, checkpoint.config, checkpoint.tensors
         exact = options.dtype in (None, "float32")
         self.device = hardware.device
         self.dtype = torch.float32 if exact else choose_dtype(options.dtype, config, hardware)
         self.fingerprint = hashlib.sha256(store.fingerprint()).hexdigest()[:16]
 
-        vocabulary = self._vocabulary = Vocabulary(folder)
+        vocabulary = self._vocabulary = Vocabulary(checkpoint.tokenizer)
         self._model = _load_model(folder, config, self.dtype).to(self.device)
         self._poolings, self._dense = _read_modules(folder)
         self._dense.to(self.device)

@@ -48,6 +48,8 @@ class Request:
     score_prompt: bool = False  # report logprobs for the prompt too, at the cost of prefix hits
     constraint: Constraint | None = None
     idle: bool = False  # runs in what other requests leave, and gives way to them
+    cache_salt: bytes = b""  # only requests with equal salts share cached prefixes
+    header_tokens: int = 0  # how many of the prompt's last tokens open a chat's assistant turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,7 @@ class Limits:
     max_sequences: int
     step_tokens: int  # the token budget of one step
     vocab_size: int
+    recurrent: bool = False  # the model has a recurrent state, so `header_tokens` matters
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,6 +38,6 @@ class Sequence:
         for index in range(first, end):
             while (known := len(self._names)) <= index:
                 tokens = self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
-                parent = self._names[-1] if known else b""
+                parent = self._names[-1] if known else self.request.cache_salt
                 self._names.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
             yield self._names[index]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
@@ -11,16 +10,12 @@ from headrace_kernels.errors import KernelError
 from headrace_kernels.product import DENSE_CAPABILITY, MOST_DENSE_ROWS, MOST_PACKED_ROWS
 from headrace_kernels.product_hopper import MOST_ROWS
 from headrace_kernels.weights import Kind
-from headrace_workers.checkpoint.config import Config
-from headrace_workers.checkpoint.reader import Estimate, Survey
-from headrace_workers.checkpoint.source import Source
-from headrace_workers.checkpoint.store import DTYPES, Stored, TensorStore
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions
-from headrace_workers.errors import StartupError
 from headrace_workers.startup.hardware import Hardware, nvidia_cards, why_no_cuda
 from headrace_workers.startup.loading import run_test_kernel
 from headrace_workers.startup.memory import gigabytes
-from headrace_workers.startup.planning import make_plan, open_checkpoint, read_blueprint
+from headrace_workers.startup.planning import make_plan, read_blueprint
 from headrace_workers.text.codec import Codec
 
 Findings = Iterator[tuple[str, str]]
@@ -45,10 +40,10 @@ def of_machine(hardware: Hardware) -> Findings:
 
 
 def of_model(
-    source: Source, hardware: Hardware, options: EngineOptions, template: Path | None
+    checkpoint: FolderCheckpoint, hardware: Hardware, options: EngineOptions, template: Path | None
 ) -> Findings:
-    config = Config.read(source.folder / "config.json")
-    if source.makes_embeddings:
+    config = checkpoint.config
+    if checkpoint.makes_embeddings:
         yield (
             "Architecture",
             f"{config.text('model_type')}, an embedding model, in transformers' code",
@@ -61,16 +56,13 @@ def of_model(
         f"{config.text('model_type')} in {blueprint.runs_on}: {blueprint.layers} layers of width "
         f"{blueprint.width}, {heads.queries} heads on {heads.kv}",
     )
-    codec = Codec(source.folder, template)
+    codec = Codec(checkpoint, template)
     chat = "a chat template" if codec.templates else "no chat template (see --chat-template)"
     yield "Tokenizer", f"{codec.vocabulary.size:,} tokens, and {chat}"
 
-    store = _headers(source)
-    checkpoint = open_checkpoint(source.folder, config, store or TensorStore({}))
-    plan = make_plan(
-        config, blueprint, checkpoint, hardware, options, Survey if store else Estimate
-    )
-    assumed = "" if store else " (assumed: .bin files have no header to fetch)"
+    headers = checkpoint.headers
+    plan = make_plan(checkpoint, headers, blueprint, hardware, options)
+    assumed = "" if headers else " (assumed: .bin files have no header to fetch)"
     yield "Format", " and ".join(sorted(plan.survey.formats)) + assumed
     for role, layouts in plan.survey.layouts.items():
         for (name, detail, kind), count in layouts.items():
@@ -79,21 +71,6 @@ def of_model(
     limits = plan.memory.limits
     yield "Memory", f"fits in {plan.dtype}: {plan.memory}"
     yield "Limits", f"{limits.max_total_tokens:,} tokens a request, {limits.max_sequences} at once"
-
-
-def _headers(source: Source) -> TensorStore | None:
-    names = source.weight_names
-    if not source.on_hub or all((source.folder / name).exists() for name in names):
-        return TensorStore.open(source.folder)
-    if not names[0].endswith(".safetensors"):
-        return None
-
-    def not_fetched() -> NoReturn:
-        raise StartupError("The weights have not been fetched.")
-
-    headers = (pair for name in names for pair in source.remote_headers(name).items())
-    tensors = {key: Stored(DTYPES.get(kind), shape, not_fetched) for key, (kind, shape) in headers}
-    return TensorStore(tensors, fetched=False)
 
 
 def _kernel(role: str, kind: Kind | None, hardware: Hardware) -> str:

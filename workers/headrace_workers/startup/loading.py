@@ -4,39 +4,35 @@ import hashlib
 import json
 import logging
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
 from headrace_kernels.activation import activate, activate_reference
 from headrace_kernels.errors import KernelError
 from headrace_kernels.paged import BLOCK_TOKENS
-from headrace_workers.checkpoint.config import Config
-from headrace_workers.checkpoint.reader import Loader
+from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.engine.core import BatchingEngine
 from headrace_workers.engine.graphs import shapes_for
 from headrace_workers.engine.interface import Engine, EngineOptions, Limits, LoadedEngine, Request
 from headrace_workers.engine.runner import ModelRunner
 from headrace_workers.errors import StartupError
 from headrace_workers.model.interface import Model
+from headrace_workers.model.weights import Loader
 from headrace_workers.startup.hardware import Hardware, find_hardware
 from headrace_workers.startup.memory import gigabytes
 from headrace_workers.startup.phases import Phases
-from headrace_workers.startup.planning import Plan, make_plan, open_checkpoint, read_blueprint
+from headrace_workers.startup.planning import Plan, make_plan, read_blueprint
 
 log = logging.getLogger(__name__)
 
 
 def load_engine(
-    folder: Path,
-    options: EngineOptions,
-    phases: Phases | None = None,
-    fetch_weights: Callable[[], None] = lambda: None,
+    checkpoint: Checkpoint, options: EngineOptions, phases: Phases | None = None
 ) -> LoadedEngine:
     phases = phases or Phases()
-    plan = _plan(folder, options, phases, fetch_weights)
+    plan = _plan(checkpoint, options, phases)
     hardware, memory = plan.hardware, plan.memory
     with phases("test kernel"):
         run_test_kernel(hardware)
@@ -57,18 +53,17 @@ def load_engine(
     return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan))
 
 
-def _plan(
-    folder: Path, options: EngineOptions, phases: Phases, fetch_weights: Callable[[], None]
-) -> Plan:
+def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> Plan:
     with phases("architecture"):
-        config = Config.read(folder / "config.json")
-        blueprint = read_blueprint(config)
+        blueprint = read_blueprint(checkpoint.config)
         hardware = find_hardware(options.device)
-    fetch_weights()
+    if checkpoint.needs_download:
+        with phases("download"):
+            checkpoint.fetch_weights()
     with phases("tensor headers"):
-        checkpoint = open_checkpoint(folder, config)
+        tensors = checkpoint.tensors
     with phases("memory plan"):
-        plan = make_plan(config, blueprint, checkpoint, hardware, options)
+        plan = make_plan(checkpoint, tensors, blueprint, hardware, options)
     log.info("Running on %s in %s, with %s.", plan.hardware.name, plan.dtype, blueprint.runs_on)
     log.info("Memory: %s.", plan.memory)
     return plan
@@ -145,5 +140,9 @@ def _explaining_memory(plan: Plan) -> Iterator[None]:
 
 
 def _fingerprint(plan: Plan) -> str:
-    settings = json.dumps([plan.config.values, plan.mode and plan.mode.name], sort_keys=True)
-    return hashlib.sha256(settings.encode() + plan.checkpoint.store.fingerprint()).hexdigest()[:16]
+    settings = json.dumps(
+        [plan.checkpoint.config.values, plan.mode and plan.mode.name], sort_keys=True
+    )
+    return hashlib.sha256(settings.encode() + plan.checkpoint.tensors.fingerprint()).hexdigest()[
+        :16
+    ]

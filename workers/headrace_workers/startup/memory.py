@@ -8,10 +8,10 @@ import torch
 
 from headrace_kernels.paged import BLOCK_TOKENS
 from headrace_kernels.runtime import blocks_for
-from headrace_workers.checkpoint.reader import Survey
 from headrace_workers.engine.interface import EngineOptions, Limits
 from headrace_workers.errors import StartupError
 from headrace_workers.model.interface import Blueprint
+from headrace_workers.model.weights import Survey
 from headrace_workers.startup.hardware import Hardware
 
 _GB = 10**9

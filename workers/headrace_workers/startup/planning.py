@@ -3,20 +3,20 @@
 import logging
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
 from headrace_workers.checkpoint.config import Config
-from headrace_workers.checkpoint.formats import read_settings
+from headrace_workers.checkpoint.formats import refuse_foreign_formats
+from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.checkpoint.quantize import MODES, Mode
-from headrace_workers.checkpoint.reader import Checkpoint, Survey
 from headrace_workers.checkpoint.store import TensorStore
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
 from headrace_workers.model import decoder
 from headrace_workers.model.families import FAMILIES
 from headrace_workers.model.interface import Blueprint
+from headrace_workers.model.weights import Estimate, Survey
 from headrace_workers.startup.hardware import Hardware
 from headrace_workers.startup.memory import MemoryPlan, plan_memory, require_fit
 
@@ -34,7 +34,6 @@ _PREPARED = ("gptq", "awq", "compressed-tensors")  # these only assert what the 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
     checkpoint: Checkpoint
     blueprint: Blueprint
     mode: Mode | None
@@ -52,31 +51,28 @@ def read_blueprint(config: Config) -> Blueprint:
     return fallback.blueprint(config)
 
 
-def open_checkpoint(folder: Path, config: Config, store: TensorStore | None = None) -> Checkpoint:
-    store = TensorStore.open(folder) if store is None else store
-    return Checkpoint(str(folder), store, read_settings(folder, config, store))
-
-
 def make_plan(
-    config: Config,
-    blueprint: Blueprint,
     checkpoint: Checkpoint,
+    headers: TensorStore | None,
+    blueprint: Blueprint,
     hardware: Hardware,
     options: EngineOptions,
-    surveyor: type[Survey] = Survey,
 ) -> Plan:
+    """Without `headers`, every tensor is taken to be present and unquantized."""
+
     def surveyed(mode: Mode | None) -> Survey:
-        survey = surveyor(checkpoint, mode)
+        survey = Survey(checkpoint, headers, mode) if headers else Estimate(checkpoint, mode)
         blueprint.build(survey, 1)
         survey.refuse_faults()
         return survey
 
+    refuse_foreign_formats(checkpoint.name, checkpoint.quantization, headers or TensorStore({}))
     _check_lengths(blueprint, options)
     survey = surveyed(None)
     _check_hints(survey)
     if mode := _choose_mode(options.quantize, survey, checkpoint.name):
         survey = surveyed(mode)
-    dtype = choose_dtype(options.dtype, config, hardware)
+    dtype = choose_dtype(options.dtype, checkpoint.config, hardware)
 
     def replan(survey: Survey = survey, options: EngineOptions = options) -> MemoryPlan:
         return plan_memory(blueprint, survey, hardware, dtype, options)
@@ -107,7 +103,7 @@ def make_plan(
             memory.limits.max_total_tokens,
             blueprint.context,
         )
-    return Plan(config, checkpoint, blueprint, mode, survey, hardware, dtype, memory)
+    return Plan(checkpoint, blueprint, mode, survey, hardware, dtype, memory)
 
 
 def _check_lengths(blueprint: Blueprint, options: EngineOptions) -> None:

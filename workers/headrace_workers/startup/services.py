@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace_queue.worker_link import WorkerLink
-from headrace_workers.checkpoint.config import Config
-from headrace_workers.checkpoint.source import Source
+from headrace_workers.checkpoint.source import open_checkpoint
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
 from headrace_workers.generation import GenerationService
@@ -34,28 +33,25 @@ class WorkerSettings:
 
 def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) -> Service:
     with phases("config"):
-        source = Source(settings.model, settings.revision)
-        Config.read(source.folder / "config.json")
-        source.weight_names  # noqa: B018 - refuses a model whose weights we cannot use
+        checkpoint = open_checkpoint(settings.model, settings.revision)
+        checkpoint.config  # noqa: B018 - refuses a config that cannot be read
+        checkpoint.weight_names()
 
-    def fetch_weights() -> None:
-        if source.on_hub:
-            with phases("download"):
-                source.fetch_weights()
-
-    if source.makes_embeddings:
+    if checkpoint.makes_embeddings:
         with phases("import torch"):
             import_torch()
             from headrace_workers.embedding.encoder import Encoder
             from headrace_workers.embedding.service import EmbeddingService
-        fetch_weights()
+        if checkpoint.needs_download:
+            with phases("download"):
+                checkpoint.fetch_weights()
         with phases("weights"):
             return EmbeddingService(
-                Encoder(source.folder, settings.engine), link, settings.engine.step_tokens
+                Encoder(checkpoint, settings.engine), link, settings.engine.step_tokens
             )
 
     with phases("tokenizer"):
-        codec = Codec(source.folder, settings.chat_template, settings.max_input_tokens)
+        codec = Codec(checkpoint, settings.chat_template, settings.max_input_tokens)
         if not codec.templates:
             log.warning("The model has no chat template, so chat needs --chat-template FILE.")
         with suppress(ValueError):  # a request that needs a grammar will be told why not
@@ -63,9 +59,7 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
     with phases("import torch"):
         import_torch()
         from headrace_workers.startup.loading import load_engine
-    return GenerationService(
-        load_engine(source.folder, settings.engine, phases, fetch_weights), codec, link
-    )
+    return GenerationService(load_engine(checkpoint, settings.engine, phases), codec, link)
 
 
 def import_torch() -> None:

@@ -1,6 +1,7 @@
 """A chat job's prompt, and what its answer may hold."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ class RenderedChat:
     text: str
     expected: Expectation
     functions: list[dict[str, Any]]  # those that may be called
+    assistant_header: str  # the end of `text`, which opens the answer; "" unless asked for
 
 
 def render_chat(
@@ -25,6 +27,7 @@ def render_chat(
     templates: dict[str, ChatTemplate],
     vocabulary: Vocabulary,
     effort_field: str,
+    find_header: bool = False,
 ) -> RenderedChat:
     tools = [] if chat.tool_choice == "none" else json.loads(chat.tools_json)
     template = (tools and templates.get("tool_use")) or templates.get("default")
@@ -46,7 +49,13 @@ def render_chat(
     except BadRequest:
         if messages[0]["role"] != "system":
             raise
-        text = template.render(_without_system_turn(messages), created, values)
+        messages = _without_system_turn(messages)
+        text = template.render(messages, created, values)
+    header = ""
+    if find_header:
+        with suppress(BadRequest):  # some templates insist on a generation prompt
+            history = template.render(messages, created, values, add_generation_prompt=False)
+            header = text[len(history) :] if text.startswith(history) else ""
 
     functions = [t["function"] for t in tools if chat.forced_tool in (None, t["function"]["name"])]
     expected = Expectation(
@@ -56,7 +65,7 @@ def render_chat(
         parallel_calls=chat.parallel_calls,
         json_answer=chat.schema_json is not None,
     )
-    return RenderedChat(text, expected, functions)
+    return RenderedChat(text, expected, functions, header)
 
 
 def _without_system_turn(messages: list[Message]) -> list[Message]:

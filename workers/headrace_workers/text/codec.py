@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace_queue.jobs import Chat, Job, Text, TokenIds
+from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.engine.interface import Constraint, Limits, Request, Sampling
 from headrace_workers.errors import BadRequest
 from headrace_workers.text.answer_parser import Expectation
@@ -28,10 +29,13 @@ class Codec:
     """Any thread may use it."""
 
     def __init__(
-        self, folder: Path, template: Path | None = None, max_input_tokens: int | None = None
+        self,
+        checkpoint: Checkpoint,
+        template: Path | None = None,
+        max_input_tokens: int | None = None,
     ) -> None:
-        self.vocabulary = Vocabulary(folder)
-        self.templates = find_templates(folder, self.vocabulary, template)
+        self.vocabulary = Vocabulary(checkpoint.tokenizer)
+        self.templates = find_templates(checkpoint, self.vocabulary, template)
         self.grammars = Grammars(self.vocabulary)
         self._max_input_tokens = max_input_tokens
 
@@ -42,7 +46,12 @@ class Codec:
         if isinstance(job.prompt, Chat):
             effort_field = job.field_names.get("effort", "reasoning_effort")
             chat = render_chat(
-                job.prompt, job.created, self.templates, self.vocabulary, effort_field
+                job.prompt,
+                job.created,
+                self.templates,
+                self.vocabulary,
+                effort_field,
+                find_header=limits.recurrent,
             )
         prompt = self._prompt_ids(job, chat, field, limits)
         if not prompt:
@@ -71,6 +80,7 @@ class Codec:
             score_prompt=settings.echo and settings.logprobs is not None and not job.delivered,
             constraint=self._constraint(job, chat),
             idle=job.idle,
+            header_tokens=self._header_tokens(chat),
         )
         expected = chat.expected if chat else Expectation()
         return Prepared(request, Transcript(job, request, self.vocabulary, expected))
@@ -90,6 +100,11 @@ class Codec:
         raise BadRequest(
             "This model generates text and makes no embeddings. Use an embedding model.", "model"
         )
+
+    def _header_tokens(self, chat: RenderedChat | None) -> int:
+        if not (chat and chat.assistant_header):
+            return 0
+        return len(self.vocabulary.encode_rendered(chat.assistant_header))
 
     def _constraint(self, job: Job, chat: RenderedChat | None) -> Constraint | None:
         if not (chat and isinstance(job.prompt, Chat)):

@@ -9,9 +9,9 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.folder import read_template
+from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.errors import BadRequest, StartupError
-from headrace_workers.jsonfile import read_text
 from headrace_workers.text.vocabulary import Vocabulary
 
 
@@ -31,10 +31,16 @@ class ChatTemplate:
                 f"{error.lineno}). Correct it, or give another with --chat-template."
             ) from error
 
-    def render(self, messages: list[Any], created: int, values: dict[str, Any]) -> str:
+    def render(
+        self,
+        messages: list[Any],
+        created: int,
+        values: dict[str, Any],
+        add_generation_prompt: bool = True,
+    ) -> str:
         fixed = {
             "messages": messages,
-            "add_generation_prompt": True,
+            "add_generation_prompt": add_generation_prompt,
             "strftime_now": datetime.fromtimestamp(created, UTC).strftime,
         }
         try:
@@ -53,35 +59,19 @@ class ChatTemplate:
 
 
 def find_templates(
-    folder: Path, vocabulary: Vocabulary, override: Path | None
+    checkpoint: Checkpoint, vocabulary: Vocabulary, override: Path | None
 ) -> dict[str, ChatTemplate]:
     """By name: "default", and for a few models "tool_use". A base model has none."""
-    if file := override or next(folder.glob("chat_template.jinja"), None):
-        sources, origin = {"default": _from_file(file)}, str(file)
-    else:
-        config = Config.read_if_present(folder / "chat_template.json")
-        config = config if config.values else vocabulary.settings
-        found: str | list[dict[str, str]] = config.get(
-            str | list[dict[str, str]], "chat_template", default=[]
+    if override and not override.exists():
+        raise StartupError(
+            f"--chat-template {override} does not exist. Give the path of a Jinja file."
         )
-        entries = [{"name": "default", "template": found}] if isinstance(found, str) else found
-        sources, origin = {e.get("name", ""): e.get("template", "") for e in entries}, config.origin
+    stored = {"default": read_template(override)} if override else checkpoint.chat_templates
     return {
         name: ChatTemplate(source, origin, vocabulary.named)
-        for name, source in sources.items()
-        if name in ("default", "tool_use") and source
+        for name, (source, origin) in stored.items()
+        if name in ("default", "tool_use")
     }
-
-
-def _from_file(path: Path) -> str:
-    if not path.exists():
-        raise StartupError(f"--chat-template {path} does not exist. Give the path of a Jinja file.")
-    source = Config.read(path).text("chat_template") if path.suffix == ".json" else read_text(path)
-    if "messages" not in source:
-        raise StartupError(
-            f"{path} never uses `messages`, so it is no chat template. Give a Jinja file that does."
-        )
-    return source
 
 
 class _GenerationTag(Extension):

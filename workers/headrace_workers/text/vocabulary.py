@@ -4,40 +4,29 @@ import json
 import re
 import secrets
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.interface import StoredTokenizer
 from headrace_workers.errors import StartupError
-from headrace_workers.jsonfile import read_json
 
-_SLOW_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
 _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
-    def __init__(self, folder: Path) -> None:
-        self.settings = Config.read_if_present(folder / "tokenizer_config.json")
-        description = _read_description(folder)
+    def __init__(self, stored: StoredTokenizer) -> None:
+        self.settings, self.named = stored.settings, stored.named_tokens
         try:
-            self._tokenizer = Tokenizer.from_str(json.dumps(description))
+            self._tokenizer = Tokenizer.from_str(json.dumps(stored.description))
         except Exception as error:  # the library raises nothing narrower
             raise StartupError(
-                f"{folder / 'tokenizer.json'} is not a tokenizer that can be loaded ({error}). "
+                f"{stored.origin} is not a tokenizer that can be loaded ({error}). "
                 "Copy it again from the original model."
             ) from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
-        older = Config.read_if_present(folder / "special_tokens_map.json")
-        self.named = {
-            name: spelling
-            for name in _NAMED_TOKENS
-            if (spelling := _spelling(self.settings.values.get(name) or older.values.get(name)))
-        }
         added = self._tokenizer.get_added_tokens_decoder()
         self._added = {i: token.content for i, token in added.items()}
         self.special = {  # some files forget to mark their turn markers
@@ -47,9 +36,10 @@ class Vocabulary:
             or token.content in self.named.values()
             or re.fullmatch(r"<\|.+\|>", token.content)
         }
-        self.end_tokens = self._find_end_tokens(folder)
+        own_end = self.id_of(self.named.get("eos_token", ""))
+        self.end_tokens = stored.end_ids if own_end is None else stored.end_ids | {own_end}
 
-        decoder = json.dumps(description.get("decoder"))
+        decoder = json.dumps(stored.description.get("decoder"))
         self._byte_level = '"ByteLevel"' in decoder
         self.adds_space = '"Strip"' in decoder or '"Metaspace"' in decoder  # before the first word
         self._pieces: dict[int, bytes] = {}
@@ -143,41 +133,6 @@ class Vocabulary:
             return bytes.fromhex(raw[1])
         decoder = self._tokenizer.decoder  # after another word, so that a leading space survives
         return str(decoder.decode(["a", spelling])[1:] if decoder else " " + spelling).encode()
-
-    def _find_end_tokens(self, folder: Path) -> frozenset[int]:
-        found = {self.id_of(self.named.get("eos_token", ""))}
-        for name in ("generation_config.json", "config.json"):
-            ids: int | list[int] = Config.read_if_present(folder / name).get(
-                int | list[int], "eos_token_id", default=[]
-            )
-            found |= {ids} if isinstance(ids, int) else set(ids)
-        return frozenset(token for token in found if token is not None and token >= 0)
-
-
-def _spelling(token: object) -> str | None:
-    content = token.get("content") if isinstance(token, dict) else token
-    return content if isinstance(content, str) else None
-
-
-def _read_description(folder: Path) -> dict[str, Any]:
-    """tokenizer.json is the authority. transformers converts the older files where it is absent."""
-    if (folder / "tokenizer.json").exists():
-        return read_json(folder / "tokenizer.json")
-    if not any((folder / name).exists() for name in _SLOW_FILES):
-        raise StartupError(
-            f"{folder} has no tokenizer: none of tokenizer.json, {', '.join(_SLOW_FILES)} is "
-            "there. Copy the tokenizer's files from the original model."
-        )
-    from transformers import AutoTokenizer
-
-    try:
-        converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return dict(json.loads(converted.backend_tokenizer.to_str()))
-    except Exception as error:  # the library raises many kinds
-        raise StartupError(
-            f"{folder} has no tokenizer.json, and transformers cannot make one from its other "
-            f"files ({type(error).__name__}: {error}). Copy tokenizer.json from the original model."
-        ) from error
 
 
 @cache

@@ -1,7 +1,5 @@
 """Recognising each linear layer's format from its own tensors."""
 
-from pathlib import Path
-
 import torch
 
 from headrace_workers.checkpoint.config import Config
@@ -46,21 +44,15 @@ def examine(layer: StoredLayer) -> Reading:
     return Reading("unquantized", "", None, 0, weight.read)
 
 
-def read_settings(folder: Path, config: Config, store: TensorStore) -> Config:
-    """What the checkpoint says of its quantization. Refuses the kinds that we cannot read."""
-    inline = config.section("quantization_config", "compression_config")
-    beside = Config.read_if_present(folder / "quantize_config.json")
-    settings = Config(
-        {**beside.values, **inline.values}, (inline if inline.values else beside).origin
-    )
-
+def refuse_foreign_formats(name: str, settings: Config, store: TensorStore) -> None:
+    """Names the kinds of quantization that we cannot read."""
     method = settings.text("quant_method", default="gptq").lower()
     labels = (
         str(settings.values.get(k)).lower() for k in ("checkpoint_format", "format", "version")
     )
     telltales = (
-        name
-        for ending, name in _TELLTALE_TENSORS.items()
+        kind
+        for ending, kind in _TELLTALE_TENSORS.items()
         if any(tensor.endswith(ending) for tensor in store.tensors)
     )
     foreign = next(telltales, None) or next((x for x in labels if x in _OTHER_LAYOUTS), None)
@@ -70,8 +62,7 @@ def read_settings(folder: Path, config: Config, store: TensorStore) -> Config:
         foreign = method.upper()
     if foreign:
         raise StartupError(
-            f"{folder} holds {foreign} weights, which Headrace does not read. Use a GPTQ, AWQ "
+            f"{name} holds {foreign} weights, which Headrace does not read. Use a GPTQ, AWQ "
             "(GEMM), compressed-tensors, FP8 or bitsandbytes copy of the model, or the original "
             "with --quantize int4."
         )
-    return settings

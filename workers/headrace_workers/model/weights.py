@@ -7,14 +7,13 @@ which cannot load, or cannot fit, is refused before a single weight has moved.
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from headrace_kernels.packing import packed_bytes
 from headrace_kernels.weights import Kind, Quantized
 from headrace_workers.checkpoint import formats
-from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.formats.layer import (
     FLOATS,
     Reading,
@@ -22,6 +21,7 @@ from headrace_workers.checkpoint.formats.layer import (
     TensorProblem,
     check,
 )
+from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.checkpoint.quantize import Mode, quantize
 from headrace_workers.checkpoint.store import Stored, TensorStore
 from headrace_workers.errors import StartupError
@@ -30,27 +30,23 @@ from headrace_workers.model.linear import Linear, Projection
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    name: str
-    store: TensorStore
-    settings: Config
-
-
 class _Reader:
-    def __init__(self, checkpoint: Checkpoint, mode: Mode | None, device: torch.device) -> None:
-        self._checkpoint, self._mode, self._device = checkpoint, mode, device
+    def __init__(
+        self, checkpoint: Checkpoint, store: TensorStore, mode: Mode | None, device: torch.device
+    ) -> None:
+        self._checkpoint, self._store = checkpoint, store
+        self._mode, self._device = mode, device
 
     def has(self, name: str) -> bool:
-        return name in self._checkpoint.store
+        return name in self._store
 
     def shared(self, embedding: str, head: str) -> str | None:
-        if self._checkpoint.store.differ(embedding, head):
+        if self._store.differ(embedding, head):
             return None
         return head if self.has(head) and not self.has(embedding) else embedding
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
-        if (stored := self._checkpoint.store.find(name)) is None:
+        if (stored := self._store.find(name)) is None:
             raise TensorProblem(f"{name} is missing")
         check(name, stored, FLOATS, shape)
         return stored
@@ -59,7 +55,7 @@ class _Reader:
         if projection.transposed and self.has(f"{name}.weight"):
             stored = self._stored(f"{name}.weight", (projection.inputs, outputs))
             return Reading("unquantized", "", None, 0, lambda: stored.read().T)
-        store, settings = self._checkpoint.store, self._checkpoint.settings
+        store, settings = self._store, self._checkpoint.quantization
         return formats.examine(
             StoredLayer(store, settings, name, outputs, projection.inputs, self._device)
         )
@@ -91,8 +87,8 @@ class _Reader:
 class Survey(_Reader):
     """Gives out empty weights, and takes note of what the real ones would be."""
 
-    def __init__(self, checkpoint: Checkpoint, mode: Mode | None) -> None:
-        super().__init__(checkpoint, mode, torch.device("meta"))
+    def __init__(self, checkpoint: Checkpoint, headers: TensorStore, mode: Mode | None) -> None:
+        super().__init__(checkpoint, headers, mode, torch.device("meta"))
         self.dense_values = 0
         self.quantized_values = 0
         self.packed_bytes = 0
@@ -158,6 +154,9 @@ class Survey(_Reader):
 class Estimate(Survey):
     """For when no headers can be had: takes every tensor to be present, and unquantized."""
 
+    def __init__(self, checkpoint: Checkpoint, mode: Mode | None) -> None:
+        super().__init__(checkpoint, TensorStore({}), mode)
+
     def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
         return Stored(torch.float16, shape, lambda: torch.empty(shape))
 
@@ -176,7 +175,7 @@ class Loader(_Reader):
         dtype: torch.dtype,
         advance: Callable[[int], None],
     ) -> None:
-        super().__init__(checkpoint, mode, device)
+        super().__init__(checkpoint, checkpoint.tensors, mode, device)
         self._dtype, self._advance = dtype, advance
 
     def shared(self, embedding: str, head: str) -> str | None:

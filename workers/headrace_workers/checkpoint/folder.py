@@ -1,0 +1,150 @@
+"""A checkpoint in a folder that is laid out as a Hugging Face repository."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.files import INDEXES, choose_weights, shards_of
+from headrace_workers.checkpoint.interface import StoredTemplate, StoredTokenizer
+from headrace_workers.errors import StartupError
+from headrace_workers.jsonfile import read_json, read_text
+
+if TYPE_CHECKING:
+    from headrace_workers.checkpoint.store import TensorStore
+
+_SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
+
+
+class FolderCheckpoint:
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.folder = folder
+        self.name = name or str(folder)
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.read(self.folder / "config.json")
+
+    @cached_property
+    def tokenizer(self) -> StoredTokenizer:
+        settings = self._optional("tokenizer_config.json")
+        older = self._optional("special_tokens_map.json")
+        named_tokens = {}
+        for name in _NAMED_TOKENS:
+            token = settings.values.get(name) or older.values.get(name)
+            spelling = token.get("content") if isinstance(token, dict) else token
+            if spelling and isinstance(spelling, str):
+                named_tokens[name] = spelling
+        origin = str(self.folder / "tokenizer.json")
+        return StoredTokenizer(
+            self._tokenizer_description(), origin, settings, named_tokens, self._end_ids()
+        )
+
+    @cached_property
+    def chat_templates(self) -> dict[str, StoredTemplate]:
+        path = self.folder / "chat_template.jinja"
+        if path.exists():
+            return {"default": read_template(path)}
+        config = self._optional("chat_template.json")
+        if not config.values:
+            config = self._optional("tokenizer_config.json")
+        found: str | list[dict[str, str]] = config.get(
+            str | list[dict[str, str]], "chat_template", default=[]
+        )
+        entries = [{"name": "default", "template": found}] if isinstance(found, str) else found
+        return {
+            entry.get("name", ""): StoredTemplate(entry["template"], config.origin)
+            for entry in entries
+            if entry.get("template")
+        }
+
+    @cached_property
+    def tensors(self) -> "TensorStore":
+        from headrace_workers.checkpoint.store import TensorStore  # which imports torch
+
+        self.fetch_weights()
+        return TensorStore.open(self.folder)
+
+    @property
+    def headers(self) -> "TensorStore | None":
+        return self.tensors
+
+    @cached_property
+    def quantization(self) -> Config:
+        keys = "quantization_config", "compression_config"
+        inline = self.config.section(*keys)
+        if not inline.values:
+            inline = self.config.section("text_config").section(*keys)
+        beside = self._optional("quantize_config.json")
+        origin = inline.origin if inline.values else beside.origin
+        return Config({**beside.values, **inline.values}, origin)
+
+    @property
+    def needs_download(self) -> bool:
+        return False
+
+    def fetch_weights(self) -> None:
+        """They are here already."""
+
+    @property
+    def makes_embeddings(self) -> bool:
+        return (self.folder / "modules.json").exists()  # which sentence-transformers writes
+
+    @cached_property
+    def file_names(self) -> list[str]:
+        return [path.name for path in self.folder.iterdir()]
+
+    def weight_names(self) -> list[str]:
+        """Refuses a model whose weights we cannot use."""
+        names = choose_weights(self.file_names, self.name)
+        return shards_of(self.folder / names[0]) if names[0] in INDEXES else names
+
+    def _optional(self, name: str) -> Config:
+        return Config.read_if_present(self.folder / name)
+
+    def _end_ids(self) -> frozenset[int]:
+        model = self._optional("config.json")
+        found: set[int] = set()
+        for config in (
+            self._optional("generation_config.json"),
+            model,
+            model.section("text_config"),
+        ):
+            ids: int | list[int] = config.get(int | list[int], "eos_token_id", default=[])
+            found.update([ids] if isinstance(ids, int) else ids)
+        return frozenset(token for token in found if token >= 0)
+
+    def _tokenizer_description(self) -> dict[str, Any]:
+        """tokenizer.json is the authority. Without it, transformers converts the older files."""
+        folder = self.folder
+        if (folder / "tokenizer.json").exists():
+            return read_json(folder / "tokenizer.json")
+        if not any((folder / name).exists() for name in _SLOW_TOKENIZER_FILES):
+            raise StartupError(
+                f"{folder} has no tokenizer: none of tokenizer.json, "
+                f"{', '.join(_SLOW_TOKENIZER_FILES)} is there. Copy the tokenizer's files from the "
+                "original model."
+            )
+        from transformers import AutoTokenizer
+
+        try:
+            converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return dict(json.loads(converted.backend_tokenizer.to_str()))
+        except Exception as error:  # the library raises many kinds
+            raise StartupError(
+                f"{folder} has no tokenizer.json, and transformers cannot make one from its other "
+                f"files ({type(error).__name__}: {error}). Copy tokenizer.json from the original "
+                "model."
+            ) from error
+
+
+def read_template(path: Path) -> StoredTemplate:
+    """From a Jinja file, or from a JSON file with the key `chat_template`."""
+    source = Config.read(path).text("chat_template") if path.suffix == ".json" else read_text(path)
+    if "messages" not in source:
+        raise StartupError(
+            f"{path} never uses `messages`, so it is no chat template. Give a Jinja file that does."
+        )
+    return StoredTemplate(source, str(path))

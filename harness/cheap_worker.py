@@ -1,4 +1,4 @@
-"""A real worker, scheduler and block pool around a model that costs nothing.
+"""A real worker, scheduler and cache manager around a model that costs nothing.
 
 Its "cache" holds a running checksum for each position, and each token is a letter drawn from the
 checksum of all before it. So a token that is lost, doubled or spliced spoils every later one.
@@ -15,11 +15,12 @@ from types import SimpleNamespace
 from headrace.process import command
 from headrace.roles import supervise_worker
 from headrace_queue.worker_link import Attempt, WorkerLink
+from headrace_workers.cache.layout import CacheLayout
+from headrace_workers.cache.specs import BLOCK_TOKENS, Paged
 from headrace_workers.checkpoint.folder import FolderCheckpoint
-from headrace_workers.engine.blocks import BLOCK_TOKENS
-from headrace_workers.engine.core import BatchingEngine, Results, Step
+from headrace_workers.engine.core import BatchingEngine
 from headrace_workers.engine.interface import Limits, LoadedEngine
-from headrace_workers.engine.scheduler import Chunk
+from headrace_workers.engine.plan import Chunk, Plan, Results, Step
 from headrace_workers.generation import GenerationService
 from headrace_workers.startup.phases import Phases
 from headrace_workers.startup.services import WorkerSettings
@@ -59,19 +60,20 @@ class ChecksumRunner:
         self, blocks: int, step_s: float = 0, token_s: float = 0, poisonable: bool = False
     ) -> None:
         self._cache = [0] * (blocks * BLOCK_TOKENS)
-        self._latest: dict[int, int] = {}
+        self._latest: dict[int, list[int]] = {}
         self._step_s, self._token_s, self._poisonable = step_s, token_s, poisonable
         self._busy_until_s = 0.0
 
-    def launch(self, plan: list[Chunk]) -> Step:
+    def launch(self, plan: Plan) -> Step:
+        if self._poisonable:
+            for admission in plan.admissions:
+                _succumb(admission.tokens[0])
         results = Results({})
-        for chunk in plan:
+        for chunk in plan.chunks:
             checksum = self._compute(chunk)
             if chunk.draws:
-                results.tokens[chunk.sequence] = self._latest[chunk.sequence.slot] = letter(
-                    checksum
-                )
-        cost_s = self._step_s + self._token_s * sum(chunk.end - chunk.start for chunk in plan)
+                results.tokens[chunk.slot] = self._latest[chunk.slot] = [letter(checksum)]
+        cost_s = self._step_s + self._token_s * sum(chunk.rows for chunk in plan.chunks)
         done_s = self._busy_until_s = max(self._busy_until_s, time.monotonic()) + cost_s
 
         def wait() -> Results:
@@ -79,22 +81,15 @@ class ChecksumRunner:
                 time.sleep(max(0, done_s - time.monotonic()))
             return results
 
-        return SimpleNamespace(draw=lambda: None, wait=wait)
+        return SimpleNamespace(draw=lambda masks: None, wait=wait)
 
     def _compute(self, chunk: Chunk) -> int:
-        sequence = chunk.sequence
-        if self._poisonable:
-            _succumb(sequence.tokens[0])
-
         def place(position: int) -> int:
-            return (
-                sequence.blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
-            )
+            index, offset = divmod(position, BLOCK_TOKENS)
+            return chunk.tables[0][index] * BLOCK_TOKENS + offset
 
         checksum = self._cache[place(chunk.start - 1)] if chunk.start else 0
-        for position in range(chunk.start, chunk.end):
-            known = position < len(sequence.tokens)
-            token = sequence.tokens[position] if known else self._latest[sequence.slot]
+        for position, token in enumerate(chunk.tokens or self._latest[chunk.slot], chunk.start):
             checksum = self._cache[place(position)] = fold(checksum, token)
         return checksum
 
@@ -135,7 +130,7 @@ def main() -> None:
         limits = Limits(
             min(args.cache_tokens, 1 << 17), args.max_sequences, args.step_tokens, VOCAB
         )
-        engine = BatchingEngine(runner, limits, blocks)
+        engine = BatchingEngine(runner, limits, CacheLayout.of([Paged(1, 32)], 2), blocks)
         return GenerationService(
             LoadedEngine(engine, "none", "checksum", 0, args.fingerprint), codec, link
         )

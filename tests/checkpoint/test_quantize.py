@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from headrace_kernels.packing import pack, packed_bytes
+from headrace_kernels.gemm.packing import pack, packed_bytes
 from headrace_workers.checkpoint.quantize import MODES, quantize
 from tests.support.models import DENSE, generate, small_engine
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from headrace_kernels.runtime import capability_of
+from headrace_kernels.runtime.gpu import capability_of
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions, Request
 from headrace_workers.engine.sampler import Sampler
@@ -34,9 +34,9 @@ def test_logits_are_within_tolerance(folder, device, dtype, monkeypatch):
 
     seen, draw = [], Sampler.draw
 
-    def watching(self, logits, chunks):
+    def watching(self, logits, *rest):
         seen.extend(logits.to("cpu", copy=True))
-        return draw(self, logits, chunks)
+        return draw(self, logits, *rest)
 
     monkeypatch.setattr(Sampler, "draw", watching)
     [answer] = generate(engine, [prompt], 16)

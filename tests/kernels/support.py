@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from headrace_kernels.weights import Kind, Quantized
+from headrace_kernels.gemm.quantized import Kind, Quantized
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the emulator")
 

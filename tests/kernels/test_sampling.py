@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from headrace_kernels.sampling import Draw, SamplerState, sample, sample_reference
+from headrace_kernels.sampling.sample import Draw, SamplerState, sample, sample_reference
 from tests.kernels.support import needs_gpu
 
 SETTINGS = [

@@ -10,6 +10,7 @@ import torch
 from headrace_workers.checkpoint import formats
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.formats.layer import StoredLayer
+from headrace_workers.checkpoint.inventory import Inventory, Naming
 from headrace_workers.checkpoint.store import TensorStore
 
 PYTHON = os.environ.get("AUTO_GPTQ_PYTHON")
@@ -20,7 +21,7 @@ def test_fresh_layers(tmp_path):
     subprocess.run(
         [PYTHON, Path(__file__).with_name("pack_with_auto_gptq.py"), tmp_path], check=True
     )
-    store = TensorStore.open(tmp_path)
+    store = Inventory(TensorStore.open(tmp_path), Naming())
     names = [name.removesuffix(".expected") for name in store.tensors if name.endswith(".expected")]
     assert len(names) == 48
     for name in names:

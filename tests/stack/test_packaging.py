@@ -44,7 +44,7 @@ def test_an_installed_copy_answers_curl_without_redis(source, tmp_path):
     if source == "wheel":
         output(sys.executable, "-m", "build", "--wheel", repository)
         (target,) = repository.glob("dist/*.whl")
-        assert {"headrace_kernels/cuda/ptx.cuh", "headrace_gateway/admin/assets/page.js"} < set(
+        assert {"headrace_kernels/runtime/ptx.cuh", "headrace_gateway/admin/assets/page.js"} < set(
             zipfile.ZipFile(target).namelist()
         )
 

@@ -8,7 +8,7 @@ from headrace_queue.cards import Card
 from headrace_queue.claimer import Appetite
 from headrace_queue.messages import Accepted, Refused
 from headrace_queue.worker_link import Attempt, News, WorkerLink
-from headrace_workers.engine.blocks import BLOCK_TOKENS
+from headrace_workers.cache.specs import BLOCK_TOKENS
 from headrace_workers.engine.interface import LoadedEngine, Output, Request
 from headrace_workers.service import Preparer
 from headrace_workers.text.codec import Codec

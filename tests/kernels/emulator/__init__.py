@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from headrace_kernels.compiler import SOURCES
-from headrace_kernels.runtime import Card
+from headrace_kernels.runtime import Gpu
+from headrace_kernels.runtime.compiler import sources
 
 ENTRY = """
 extern "C" bool launch(const unsigned* grid, int threads, void** arguments) {{
@@ -16,11 +16,12 @@ extern "C" bool launch(const unsigned* grid, int threads, void** arguments) {{
 FLAGS = "-std=c++17 -O1 -march=native -w -shared -fPIC -fno-strict-aliasing -U_FORTIFY_SOURCE"
 
 
-class EmulatedCard(Card):
+class EmulatedGpu(Gpu):
     def __init__(self, folder):
         super().__init__(capability=90, multiprocessors=16)
         self.folder = folder
-        shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
+        for path in sources().values():
+            shutil.copy(path, folder)
         shutil.copytree(Path(__file__).parent, folder, dirs_exist_ok=True)
 
     def _load(self, variant):

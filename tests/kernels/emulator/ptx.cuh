@@ -60,13 +60,13 @@ static u32 transpose(u32 pair) {
   return at(2 * t) | at(2 * t + 1) << 16;
 }
 
-static void load_matrices(u32 (&m)[4], const u16* row) {
+static void ldmatrix(u32 (&m)[4], const u16* row) {
   const u16* const* rows = from_lanes(row);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; ++i) m[i] = rows[8 * i + g][2 * t] | rows[8 * i + g][2 * t + 1] << 16;
 }
 
-static void load_matrices_transposed(u32 (&m)[4], const u16* row) {
+static void ldmatrix_transposed(u32 (&m)[4], const u16* row) {
   const u16* const* rows = from_lanes(row);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; ++i) m[i] = rows[8 * i + 2 * t][g] | rows[8 * i + 2 * t + 1][g] << 16;
@@ -75,6 +75,6 @@ static void load_matrices_transposed(u32 (&m)[4], const u16* row) {
 static uint4 load_once(const uint4* source) { return *source; }
 static uint4 load_streaming(const uint4* source) { return *source; }
 static float load_fresh(const float* source) { return *source; }
-static void start_copy(void* shared, const void* global) { std::memcpy(shared, global, 16); }
-static void finish_copies() {}
+static void cp_async(void* shared, const void* global) { std::memcpy(shared, global, 16); }
+static void cp_async_wait() {}
 static void await_previous_kernel() {}

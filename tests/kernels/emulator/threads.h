@@ -125,6 +125,7 @@ static const T* from_lanes(const T& value) {
 }
 
 static void __syncthreads() { fibers::block_barrier.wait(fibers::threads); }
+static void __syncwarp() { fibers::warp_barriers[threadIdx.x / 32].wait(32); }
 static void __threadfence() {}
 
 template <class T>

@@ -35,7 +35,8 @@ class Config:
 
     def get(self, kind: Any, *keys: str, default: T = _REQUIRED) -> T:
         for key in keys:
-            if (value := self.values.get(key)) is None:
+            value = self.values.get(key)
+            if value is None:
                 continue
             try:
                 return cast(T, msgspec.convert(value, kind, strict=False))
@@ -57,8 +58,21 @@ class Config:
     def text(self, *keys: str, default: str = _REQUIRED) -> str:
         return self.get(str, *keys, default=default)
 
+    def choice(self, known: Mapping[str, T], *keys: str, default: str) -> T:
+        value = self.text(*keys, default=default)
+        if value not in known:
+            key = next(key for key in keys if self.values.get(key) is not None)
+            raise self.error(f'"{key}" is "{value}", which is none of {", ".join(known)}')
+        return known[value]
+
     def section(self, *keys: str) -> "Config":
         return Config(self.get(dict, *keys, default={}), self.origin)
+
+    @property
+    def language_model(self) -> "Config":
+        """A multimodal config keeps this in a section. Any other is this itself."""
+        text = self.section("text_config")
+        return text if text.values else self
 
     def error(self, finding: str) -> StartupError:
         return StartupError(

@@ -76,7 +76,7 @@ class FolderCheckpoint:
         keys = "quantization_config", "compression_config"
         inline = self.config.section(*keys)
         if not inline.values:
-            inline = self.config.section("text_config").section(*keys)
+            inline = self.config.language_model.section(*keys)
         beside = self._optional("quantize_config.json")
         origin = inline.origin if inline.values else beside.origin
         return Config({**beside.values, **inline.values}, origin)
@@ -110,7 +110,7 @@ class FolderCheckpoint:
         for config in (
             self._optional("generation_config.json"),
             model,
-            model.section("text_config"),
+            model.language_model,
         ):
             ids: int | list[int] = config.get(int | list[int], "eos_token_id", default=[])
             found.update([ids] if isinstance(ids, int) else ids)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-from headrace_kernels.weights import Kind, Quantized
+from headrace_kernels.gemm.quantized import Kind, Quantized
 
 _ELEMENTS_AT_ONCE = 1 << 24  # bounds the memory that a large layer needs on its way in
 

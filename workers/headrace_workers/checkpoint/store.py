@@ -78,16 +78,13 @@ class TensorStore:
         }
         return cls(tensors, fetched=False)
 
-    def find(self, name: str) -> Stored | None:
-        """A model saved without its output head lacks the first part of each name."""
-        return self.tensors.get(name) or self.tensors.get(name.partition(".")[2])
-
-    def __contains__(self, name: str) -> bool:
-        return self.find(name) is not None
+    def may_be_zeros(self, name: str) -> bool:
+        stored = self.tensors[name]
+        return stored.dtype is not None and not (self._fetched and stored.read().any())
 
     def differ(self, first: str, second: str) -> bool:
         """Whether both are stored, and are known not to be copies of each other."""
-        a, b = self.find(first), self.find(second)
+        a, b = self.tensors.get(first), self.tensors.get(second)
         if a is None or b is None:
             return False
         if a.dtype is None or (a.dtype, a.shape) != (b.dtype, b.shape):

@@ -6,10 +6,9 @@ from hashlib import blake2b
 
 import torch
 
-from headrace_kernels.sampling import Draw, SamplerState, sample
+from headrace_kernels.sampling.sample import Draw, SamplerState, sample
 from headrace_workers.engine.interface import Limits
-from headrace_workers.engine.scheduler import Chunk
-from headrace_workers.engine.sequence import Sequence
+from headrace_workers.engine.plan import Admission, Masks
 from headrace_workers.engine.transfer import upload
 
 _COLDEST = 1e-5  # any lower temperature is greedy
@@ -28,9 +27,9 @@ class Sampler:
         )
         self._draws = [array("i")] * slots
 
-    def admit(self, sequence: Sequence) -> None:
+    def admit(self, admission: Admission) -> None:
         """Set a slot up from the sequence's tokens alone, so that a resumed one draws the same."""
-        settings, slot = sequence.request.sampling, sequence.slot
+        settings, slot = admission.sampling, admission.slot
         penalties = (
             settings.presence_penalty,
             settings.frequency_penalty,
@@ -56,10 +55,7 @@ class Sampler:
         self._draws[slot] = array("i", draw.pack())
 
         if draw.penalized:
-            tokens, prompt = (
-                upload(sequence.tokens, self._device).long(),
-                len(sequence.request.prompt),
-            )
+            tokens, prompt = upload(admission.tokens, self._device).long(), admission.prompt_length
             seen = self._state.seen[slot].zero_().index_fill_(0, tokens[:prompt], 1)
             seen.index_add_(0, tokens[prompt:], seen.new_full((len(tokens) - prompt,), 2))
         if draw.biased:
@@ -68,17 +64,18 @@ class Sampler:
             values = upload(bits, self._device).view(torch.float32)
             self._state.biases[slot].zero_().index_add_(0, ids, values)
 
-    def draw(self, logits: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
-        held = {
-            c.sequence: x for c in chunks if (x := c.sequence.request.constraint) and not c.void
-        }
-        constraints = list(held.values())
-        masks = constraints[0].masks(constraints) if held else array("i")
-        draws, start, width = array("i"), 0, len(masks) // max(len(held), 1)
-        for chunk in chunks:
-            draw = self._draws[chunk.sequence.slot]
-            draw[0], draw[1], draw[2] = chunk.end, start, width if chunk.sequence in held else 0
-            start += draw[2]
+    def draw(
+        self, logits: torch.Tensor, places: list[tuple[int, int]], masks: Masks
+    ) -> torch.Tensor:
+        """A token for each (slot, position). No slot may appear twice."""
+        mask_words = len(masks.words) // max(len(masks.slots), 1)
+        mask_starts = {slot: index * mask_words for index, slot in enumerate(masks.slots)}
+        draws = array("i")
+        for slot, position in places:
+            draw = self._draws[slot]  # whose first words are the position and where the mask lies
+            draw[0] = position
+            draw[1] = mask_starts.get(slot, 0)
+            draw[2] = mask_words if slot in mask_starts else 0
             draws += draw
-        words = upload(draws + masks, self._device)
+        words = upload(draws + masks.words, self._device)
         return sample(logits, words[: len(draws)], self._state, words[len(draws) :])

@@ -1,12 +1,13 @@
-"""Deciding what each step computes. Sequences in, a plan out; no tensors."""
+"""Deciding what each step computes. Requests in, plans out; no tensors."""
 
 import time
-from array import array
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from headrace_workers.engine.blocks import BLOCK_TOKENS, BlockPool
-from headrace_workers.engine.interface import Limits, Load
+from headrace_workers.cache.manager import Allocation, CacheManager
+from headrace_workers.engine.interface import Limits, Load, Output, Request
+from headrace_workers.engine.plan import Admission, Chunk, Masks, Plan, Results
 from headrace_workers.engine.sequence import Sequence
 
 # A live request waits for the step in progress, so steps with idle work in them are kept short:
@@ -16,21 +17,25 @@ _WARY_STEP_TOKENS = 32
 _IDLE_STEP_TOKENS = 512
 
 
-@dataclass(slots=True)
-class Chunk:
-    """Consecutive tokens of one sequence, to be computed in one step."""
-
+class _Planned(NamedTuple):
     sequence: Sequence
-    epoch: int
-    start: int
-    end: int
-    completes: bool  # it closes the gap
-    draws: bool  # and a token is drawn after it
-    admitted: bool  # the sequence is new to its slot
+    allocation: Allocation
+    chunk: Chunk
+    closes_gap: bool
 
     @property
     def void(self) -> bool:
-        return self.epoch != self.sequence.epoch
+        """The sequence has stopped running since, though it may have started again."""
+        return self.sequence.allocation is not self.allocation
+
+
+@dataclass
+class _Draft:
+    """A plan in the making."""
+
+    planned: list[_Planned] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
+    tokens: int = 0
 
 
 @dataclass
@@ -44,44 +49,97 @@ class _Lane:
             max(0, len(s.request.prompt) - s.computed) for s in (*self.running, *self.waiting)
         )
 
+    @property
+    def allocations(self) -> list[Allocation]:
+        return [sequence.allocation for sequence in self.running if sequence.allocation]
+
 
 class Scheduler:
     """First come, first served, and live work before idle. When blocks or slots run out, idle
-    sequences give way, and then the live one that started last."""
+    sequences give way, and then the live one that started last.
 
-    def __init__(self, limits: Limits, pool: BlockPool) -> None:
-        self._limits, self._pool = limits, pool
+    The results of each plan must be given to `settle`, in order. One more plan may be made first.
+    """
+
+    def __init__(self, limits: Limits, cache: CacheManager) -> None:
+        self._limits, self._cache = limits, cache
+        self._sequences: dict[str, Sequence] = {}
         self._live, self._idle = _Lane(), _Lane()
         self._slots = list(reversed(range(limits.max_sequences)))
+        self._unsettled: deque[list[_Planned]] = deque()
         self._preemptions = 0
         self._wary_until_s = 0.0
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._sequences
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences or self._unsettled)
 
     @property
     def expects_live_work(self) -> bool:
         """There is none now, but there was lately."""
-        return (
-            not (self._live.running or self._live.waiting) and time.monotonic() < self._wary_until_s
-        )
+        has_live_work = self._live.running or self._live.waiting
+        return not has_live_work and time.monotonic() < self._wary_until_s
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, request: Request) -> None:
+        sequence = self._sequences[request.id] = Sequence(request)
         self._lane_of(sequence).waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence.blocks:
+    def remove(self, request_id: str) -> None:
+        sequence = self._sequences.pop(request_id, None)
+        if sequence and sequence.allocation:
             self._stop(sequence)
-        else:
+        elif sequence:
             self._lane_of(sequence).waiting.remove(sequence)
 
-    def schedule(self) -> list[Chunk]:
-        plan: list[Chunk] = []
-        budget, now_s = self._limits.step_tokens, time.monotonic()
-        spent = self._spend(self._live, budget, plan)
+    def schedule(self) -> Plan | None:
+        draft, now_s = _Draft(), time.monotonic()
+        self._spend(self._live, self._limits.step_tokens, draft)
         if self._live.running:
             self._wary_until_s = now_s + _WARY_S
         if not self._live.waiting:
             short = _WARY_STEP_TOKENS if now_s < self._wary_until_s else _IDLE_STEP_TOKENS
-            self._spend(self._idle, min(budget, short) - spent, plan)
-        return plan
+            self._spend(self._idle, min(self._limits.step_tokens, short), draft)
+        if not draft.planned:
+            return None
+        self._unsettled.append(draft.planned)
+        chunks = tuple(planned.chunk for planned in draft.planned)
+        return Plan(chunks, tuple(draft.admissions), self._cache.take_copies())
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether the last plan draws under a grammar."""
+        return any(planned.sequence.request.constraint for planned in self._unsettled[-1])
+
+    def masks(self) -> Masks:
+        """For the last plan. A mask depends on the token before, so the rest must be settled."""
+        constraints = {
+            planned.chunk.slot: planned.sequence.request.constraint
+            for planned in self._unsettled[-1]
+            if planned.sequence.request.constraint and planned.chunk.draws and not planned.void
+        }
+        if not constraints:
+            return Masks()
+        each = list(constraints.values())
+        return Masks(tuple(constraints), each[0].masks(each))
+
+    def settle(self, results: Results) -> list[Output]:
+        """Take the results of the oldest plan that has had none."""
+        outputs = []
+        for planned in self._unsettled.popleft():
+            sequence = planned.sequence
+            if planned.void:
+                continue
+            if sequence.prompt_logprobs is not None:
+                sequence.prompt_logprobs += results.scores.get(sequence.slot, ())
+            if planned.closes_gap:
+                output = sequence.accept(results)
+                outputs.append(output)
+                if output.finish:
+                    self.remove(output.id)
+        return outputs
 
     def load(self) -> Load:
         live, idle = self._live, self._idle
@@ -89,83 +147,88 @@ class Scheduler:
             running=len(live.running) + len(idle.running),
             waiting=len(live.waiting) + len(idle.waiting),
             backlog_tokens=live.backlog_tokens,
-            free_blocks=self._pool.free,
-            total_blocks=self._pool.total,
+            free_blocks=self._cache.free_blocks,
+            total_blocks=self._cache.total_blocks,
             preemptions=self._preemptions,
             idle_backlog_tokens=idle.backlog_tokens,
-            idle_blocks=sum(len(sequence.blocks) for sequence in idle.running),
+            idle_blocks=sum(allocation.blocks for allocation in idle.allocations),
         )
 
     def _lane_of(self, sequence: Sequence) -> _Lane:
         return self._idle if sequence.request.idle else self._live
 
-    def _spend(self, lane: _Lane, budget: int, plan: list[Chunk]) -> int:
-        spent, waiting = 0, len(lane.waiting)
+    def _spend(self, lane: _Lane, budget: int, draft: _Draft) -> None:
+        """Add a lane's work to the draft, until that has `budget` tokens."""
+        waiting_before = len(lane.waiting)
         # Preemption shortens the list from its end, so it never touches what is already planned.
         for sequence in lane.running:
-            if spent >= budget:
-                break
-            finishing = sequence.in_flight and sequence.budget_left == 0
-            if sequence.computed < sequence.wanted and not finishing and self._grow(sequence):
-                plan.append(chunk := self._advance(sequence, budget - spent, admitted=False))
-                spent += chunk.end - chunk.start
-        if len(lane.waiting) > waiting:  # it has just preempted, so there is no room
-            return spent
-        while spent < budget and lane.waiting:
-            if self._admit(lane):
-                plan.append(chunk := self._advance(lane.running[-1], budget - spent, admitted=True))
-                spent += chunk.end - chunk.start
-            elif lane is self._live and self._idle.running:
-                self._preempt(self._idle.running[-1])
-            else:
-                break
-        return spent
+            if draft.tokens >= budget:
+                return
+            drew_its_last = sequence.in_flight and sequence.budget_left == 0
+            if sequence.computed < sequence.wanted and not drew_its_last and self._grow(sequence):
+                self._advance(sequence, budget, draft)
+        if len(lane.waiting) > waiting_before:  # it has just preempted, so there is no room
+            return
+        while draft.tokens < budget and lane.waiting and self._admit(lane):
+            sequence = lane.running[-1]
+            request = sequence.request
+            draft.admissions.append(
+                Admission(sequence.slot, request.sampling, sequence.tokens[:], len(request.prompt))
+            )
+            self._advance(sequence, budget, draft)
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Find blocks for all that a running sequence wants. False if it had to give way itself."""
-        while (missing := _blocks_for(sequence.wanted) - len(sequence.blocks)) > 0:
-            if blocks := self._pool.acquire((), missing):
-                sequence.blocks.extend(blocks)
-                break
-            self._preempt(victim := (self._idle.running or self._live.running)[-1])
-            if victim is sequence:
-                return False
-        return True
+        """Find blocks for a running sequence's next chunk. False if it had to give way itself."""
+        while sequence.allocation:
+            if self._cache.grow(sequence.allocation, sequence.computed, sequence.wanted):
+                return True
+            self._preempt((self._idle.running or self._live.running)[-1])
+        return False
 
     def _admit(self, lane: _Lane) -> bool:
-        if not self._slots:
-            return False
-        sequence = lane.waiting[0]
+        """Start the lane's first waiting sequence, unless it has to wait longer."""
+        sequence, cache = lane.waiting[0], self._cache
         # The last token is always computed, for its logits. Scoring needs the logits of all.
-        scored = sequence.prompt_logprobs is not None
-        hits = self._pool.find(
-            sequence.block_names(0, 0 if scored else (sequence.wanted - 1) // BLOCK_TOKENS)
-        )
-        blocks = self._pool.acquire(hits, _blocks_for(sequence.wanted) - len(hits))
-        if blocks is None:
-            return False
-        sequence.blocks, sequence.named_blocks = array("i", blocks), len(hits)
-        sequence.computed, sequence.slot = len(hits) * BLOCK_TOKENS, self._slots.pop()
+        limit = sequence.wanted - 1 if sequence.prompt_logprobs is None else 0
+        while True:
+            if self._slots:
+                hit = cache.find(sequence.prefixes, limit)
+                others = lane.allocations if self._limits.recurrent else []
+                if any(cache.is_coming(sequence.prefixes, hit, limit, other) for other in others):
+                    return False
+                sequence.allocation = cache.admit(
+                    sequence.prefixes, hit, sequence.wanted, sequence.reusable
+                )
+                if sequence.allocation:
+                    break
+            if lane is self._idle or not self._idle.running:
+                return False
+            self._preempt(self._idle.running[-1])
+
+        sequence.computed, sequence.slot = hit.tokens, self._slots.pop()
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
+            sequence.cached_tokens = min(hit.tokens, len(sequence.request.prompt))
         lane.running.append(lane.waiting.popleft())
         return True
 
-    def _advance(self, sequence: Sequence, budget: int, admitted: bool) -> Chunk:
-        start, end = sequence.computed, min(sequence.wanted, sequence.computed + budget)
-        completes = end == sequence.wanted
-        draws = completes and sequence.budget_left > 0
+    def _advance(self, sequence: Sequence, budget: int, draft: _Draft) -> None:
+        allocation, request, start = sequence.allocation, sequence.request, sequence.computed
+        assert allocation
+        end = min(sequence.wanted, start + budget - draft.tokens, *allocation.stops[:1])
+        closes_gap = end == sequence.wanted
+        draws = int(closes_gap and sequence.budget_left > 0)
+        scored = None
+        if sequence.prompt_logprobs is not None:
+            scored = sequence.tokens[start + 1 : min(end + 1, len(request.prompt))]
+        tokens = sequence.tokens[start:end]
+        chunk = Chunk(
+            sequence.slot, start, end, tokens, allocation.tables, draws, request.logprobs, scored
+        )
+        draft.planned.append(_Planned(sequence, allocation, chunk, closes_gap))
+        draft.tokens += end - start
         sequence.computed = end
         sequence.in_flight += draws
-
-        # Blocks are named before they are computed. That is safe even within this step, as each
-        # layer stores all keys and values before any row attends.
-        first, full = sequence.named_blocks, min(end, len(sequence.tokens)) // BLOCK_TOKENS
-        if full > first:
-            for index, name in enumerate(sequence.block_names(first, full), first):
-                self._pool.name(sequence.blocks[index], name)
-            sequence.named_blocks = full
-        return Chunk(sequence, sequence.epoch, start, end, completes, draws, admitted)
+        self._cache.publish(allocation, end)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
@@ -173,15 +236,11 @@ class Scheduler:
         self._preemptions += 1
 
     def _stop(self, sequence: Sequence) -> None:
+        assert sequence.allocation
         self._lane_of(sequence).running.remove(sequence)
-        self._pool.release(sequence.blocks)
+        self._cache.release(sequence.allocation, sequence.computed)
         self._slots.append(sequence.slot)
-        sequence.blocks = array("i")
+        sequence.allocation = None
         sequence.computed = sequence.in_flight = 0
-        sequence.epoch += 1
         if sequence.prompt_logprobs:
             sequence.prompt_logprobs = []
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)

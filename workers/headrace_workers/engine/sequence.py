@@ -1,11 +1,11 @@
-"""A request's progress through the engine."""
+"""A request's progress through the engine. Only the scheduler changes it."""
 
 from array import array
-from collections.abc import Iterator
-from hashlib import blake2b
 
-from headrace_workers.engine.blocks import BLOCK_TOKENS
-from headrace_workers.engine.interface import Logprobs, Request
+from headrace_workers.cache.manager import Allocation
+from headrace_workers.cache.prefix import Prefixes
+from headrace_workers.engine.interface import Logprobs, Output, Request
+from headrace_workers.engine.plan import Results
 
 
 class Sequence:
@@ -14,15 +14,13 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens = array("i", [*request.prompt, *request.generated])
+        self.prefixes = Prefixes(self.tokens, request.cache_salt)
         self.in_flight = 0  # tokens drawn on the device that the host has not yet read
-        self.computed = 0  # tokens whose keys and values are in the cache, or on their way
-        self.blocks = array("i")
-        self.named_blocks = 0
-        self.slot = 0  # its row of the sampler's state, while it runs
-        self.epoch = 0  # moves on when it stops running, which voids any step in flight
+        self.computed = 0  # tokens that are in the cache, or on their way
+        self.allocation: Allocation | None = None  # while it runs
+        self.slot = 0  # while it runs
         self.cached_tokens: int | None = None  # at its first admission
         self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
-        self._names: list[bytes] = []
 
     @property
     def wanted(self) -> int:
@@ -33,11 +31,38 @@ class Sequence:
         """How many more tokens may be drawn, beyond those in flight."""
         return len(self.request.prompt) + self.request.max_tokens - self.wanted
 
-    def block_names(self, first: int, end: int) -> Iterator[bytes]:
-        """Chained hashes of full blocks: each stands for every token up to the block's end."""
-        for index in range(first, end):
-            while (known := len(self._names)) <= index:
-                tokens = self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
-                parent = self._names[-1] if known else self.request.cache_salt
-                self._names.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
-            yield self._names[index]
+    @property
+    def reusable(self) -> int:
+        """How many tokens a later request is likely to start with.
+
+        Chat templates drop old reasoning, so the next turn differs from the assistant's header on.
+        A repeat of the same prompt must compute its last token, for the logits.
+        """
+        return len(self.request.prompt) - max(self.request.header_tokens, 1)
+
+    def accept(self, results: Results) -> Output:
+        """Take the results of a chunk that closed the gap."""
+        request = self.request
+        output = Output(request.id, [], cached_tokens=self.cached_tokens or 0)
+        output.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        for token in results.tokens.get(self.slot, ()):
+            output.error = self._objection_to(token)
+            if output.error:
+                output.finish = "error"
+                break
+            self.in_flight -= 1
+            self.tokens.append(token)
+            output.tokens.append(token)
+            if token in request.end_tokens:
+                output.finish = "stop"
+                break
+        if request.logprobs is not None and output.tokens:
+            output.logprobs = results.logprobs[self.slot][: len(output.tokens)]
+        if not output.finish and len(self.tokens) == len(request.prompt) + request.max_tokens:
+            output.finish = "length"
+        return output
+
+    def _objection_to(self, token: int) -> str | None:
+        if token < 0:
+            return "The model's logits were not finite."
+        return self.request.constraint.advance(token) if self.request.constraint else None

@@ -1,107 +1,131 @@
-"""A step's plan as int32 tensors: one buffer, filled by one copy, at fixed addresses."""
+"""A step's chunks as int32 tensors: one buffer, filled by one copy, at fixed addresses."""
 
 from array import array
-from bisect import bisect
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from headrace_kernels.paged import BLOCK_TOKENS, SPAN_ROWS, Batch
+from headrace_kernels.attention import hints
+from headrace_kernels.batch import Batch, Counts, tiles_of
+from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.engine.interface import Limits
-from headrace_workers.engine.scheduler import Chunk
+from headrace_workers.engine.plan import Chunk
 from headrace_workers.engine.transfer import pinned
-
-FEWEST_SHARING = 8
-_LEAST_SAVED_TOKENS = 12_288
-_LONGEST_UNSHARED = 1024  # an estimate of where sharing a context out repays merging its parts
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class StepShape:
     """All that a forward pass's launches depend on."""
 
     rows: int
-    most_singles: int
-    has_spans: bool
-    has_common: bool = False
+    max_decodes: int
+    has_prefill: bool
+    has_shared_prefix: bool = False
 
 
-def in_row_order(plan: list[Chunk]) -> tuple[list[Chunk], int]:
-    """Chunks of one token come first, led by those whose context is long. Counts the latter."""
-    singles = [chunk for chunk in plan if chunk.end - chunk.start == 1]
-    spans = [chunk for chunk in plan if chunk.end - chunk.start > 1]
-    mean = sum(chunk.end for chunk in singles) / max(len(singles), 1)
-    most_usual = max(2 * mean, _LONGEST_UNSHARED)
-    long = [chunk for chunk in singles if chunk.end > most_usual]
-    usual = [chunk for chunk in singles if chunk.end <= most_usual]
-    return long + usual + spans, len(long)
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    """A step's chunks in the order of their rows: long decodes, other decodes, prefills."""
 
+    decodes: Sequence[Chunk] = ()
+    prefills: Sequence[Chunk] = ()
+    long_decodes: int = 0
+    shared_tokens: int = 0
 
-def common_tokens(plan: list[Chunk]) -> int:
-    """The cache that all chunks of one token share, if reading it once is worth a launch."""
-    singles = [chunk for chunk in plan if chunk.end - chunk.start == 1]
-    if len(singles) < FEWEST_SHARING:
-        return 0
-    if singles[0].sequence.blocks[0] != singles[-1].sequence.blocks[0]:  # the usual case, cheaply
-        return 0
-    tables = [chunk.sequence.blocks for chunk in singles]
-    lowest, highest = min(tables), max(tables)  # what these two share, all share
-    blocks = bisect(range(len(lowest)), False, key=lambda i: lowest[: i + 1] != highest[: i + 1])
-    tokens = min(blocks * BLOCK_TOKENS, *(chunk.start for chunk in singles))
-    tokens -= tokens % SPAN_ROWS
-    return tokens if tokens * len(singles) >= _LEAST_SAVED_TOKENS else 0
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk], layout: CacheLayout) -> "Arrangement":
+        decodes = [chunk for chunk in chunks if chunk.end - chunk.start == 1]
+        prefills = [chunk for chunk in chunks if chunk.end - chunk.start > 1]
+        usual = hints.usual_length([chunk.end for chunk in decodes])
+        long = [chunk for chunk in decodes if chunk.end > usual]
+        others = [chunk for chunk in decodes if chunk.end <= usual]
+        positions = [chunk.start for chunk in decodes]
+        shared = [
+            hints.shared_tokens([chunk.tables[group] for chunk in decodes], positions)
+            for group, window in enumerate(layout.windows)
+            if window is None
+        ]
+        return cls(long + others, prefills, len(long), min(shared, default=0))
+
+    @property
+    def shape(self) -> StepShape:
+        rows = len(self.decodes) + sum(chunk.rows for chunk in self.prefills)
+        return StepShape(rows, len(self.decodes), bool(self.prefills), self.shared_tokens > 0)
 
 
 class Staging:
-    """The layout is [counts | tokens | positions | tables | spans | blocks].
+    """The buffer is [counts | tokens | positions | prefills | tiles | tables... | blocks].
 
-    The four in the middle take `rows` words each. A token id of `vocab + slot` stands for the
-    token that this slot drew last, which the host may not have seen yet.
+    A token id of `vocab + slot` stands for the token that this slot drew last, which the host may
+    not have seen yet.
     """
 
-    def __init__(self, limits: Limits, most_rows: int, device: torch.device) -> None:
-        most_blocks = limits.max_sequences * -(-limits.max_total_tokens // BLOCK_TOKENS)
-        self._words = torch.zeros(4 + 4 * most_rows + most_blocks, dtype=torch.int32, device=device)
-        self._vocab = limits.vocab_size
+    def __init__(
+        self, limits: Limits, layout: CacheLayout, max_rows: int, device: torch.device
+    ) -> None:
+        self._vocab, self._tables = limits.vocab_size, layout.tables
+        max_blocks = limits.max_sequences * layout.blocks_to_keep(limits.max_total_tokens)
+        size = sum(self._sizes(max_rows)) + max_blocks
+        self._words = torch.zeros(size, dtype=torch.int32, device=device)
 
-    def view(self, shape: Shape) -> tuple[torch.Tensor, Batch]:
-        """The token ids and the batch, as `fill` will have left them."""
-        sizes = [4, *[shape.rows] * 4]
-        counts, tokens, *rest = self._words.split([*sizes, len(self._words) - sum(sizes)])
-        positions, tables, spans, blocks = rest
-        return tokens, Batch(
+    def view(self, shape: StepShape) -> tuple[torch.Tensor, list[Batch]]:
+        """The token ids and a batch for each block table, as `fill` will have left them."""
+        sizes = self._sizes(shape.rows)
+        sections = self._words.split([*sizes, len(self._words) - sum(sizes)])
+        counts, tokens, positions, prefills, tiles, *tables, blocks = sections
+        batch = Batch(
             counts,
             positions,
-            tables,
-            spans,
+            prefills,
+            tiles,
+            tables[0],
             blocks,
-            shape.most_singles,
-            shape.has_spans,
-            shape.has_common,
+            shape.max_decodes,
+            shape.has_prefill,
+            shape.has_shared_prefix,
         )
+        return tokens, [replace(batch, tables=own) for own in tables]
 
-    def fill(self, plan: list[Chunk], shape: Shape, common: int = 0, long_rows: int = 0) -> None:
-        """`plan` is `in_row_order`."""
-        tokens, positions, tables, spans, blocks = (array("i") for _ in range(5))
-        singles = 0
-        for chunk in plan:
-            sequence, start, end = chunk.sequence, chunk.start, chunk.end
-            if end - start == 1:
-                singles += 1
-                known = start < len(sequence.tokens)
-                tokens.append(sequence.tokens[start] if known else self._vocab + sequence.slot)
-                positions.append(start)
-                tables.append(len(blocks))
-            else:
-                for done in range(0, end - start, SPAN_ROWS):
-                    spans.extend((len(tokens) + done, min(SPAN_ROWS, end - start - done)))
-                tokens += sequence.tokens[start:end]
-                positions.extend(range(start, end))
-                tables += array("i", [len(blocks)]) * (end - start)
-            blocks += sequence.blocks
+    def fill(self, step: Arrangement, shape: StepShape) -> None:
+        """`shape` may be larger than the step's own, and the rest is then padding."""
+        decodes = step.decodes
+        tokens = array("i", [c.tokens[0] if c.tokens else self._vocab + c.slot for c in decodes])
+        positions = array("i", [chunk.start for chunk in decodes])
+        prefills, tiles = array("i"), array("i")
+        for number, chunk in enumerate(step.prefills):
+            prefills.extend((len(tokens), chunk.rows))
+            tiles.extend(tiles_of(number, len(tokens), chunk.rows))
+            tokens += chunk.tokens
+            positions.extend(range(chunk.start, chunk.end))
+        positions += array("i", [-1]) * (shape.rows - len(positions))
 
-        words = array("i", [singles, len(spans) // 2, common, long_rows])
-        for part, filler in ((tokens, 0), (positions, -1), (tables, 0), (spans, 0)):
-            words += part + array("i", [filler]) * (shape.rows - len(part))
+        tables, blocks = [array("i") for _ in range(self._tables)], array("i")
+        for index, starts in enumerate(tables):
+            for chunk in decodes:
+                starts.append(len(blocks))
+                blocks += chunk.tables[index]
+            for chunk in step.prefills:
+                starts += array("i", [len(blocks)]) * chunk.rows
+                blocks += chunk.tables[index]
+
+        counts = Counts(
+            len(decodes), len(step.prefills), len(tiles) // 3, step.shared_tokens, step.long_decodes
+        )
+        words = array("i")
+        sections = array("i", counts), tokens, positions, prefills, tiles, *tables
+        for section, size in zip(sections, self._sizes(shape.rows), strict=True):
+            words += section + array("i", [0]) * (size - len(section))
         words += blocks
         self._words[: len(words)].copy_(pinned(words, self._words.device), non_blocking=True)
+
+    def _sizes(self, rows: int) -> list[int]:
+        """Of each section but the last. Prefills and tiles number at most half the rows."""
+        return [
+            len(Counts._fields),
+            rows,
+            rows,
+            rows // 2 * 2,
+            rows // 2 * 3,
+            *[rows] * self._tables,
+        ]

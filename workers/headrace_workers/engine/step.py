@@ -1,15 +1,26 @@
 """A forward pass that is under way, and the tokens and log-probabilities that come of it."""
 
 from array import array
+from dataclasses import dataclass, field
 
 import torch
 
-from headrace_workers.engine.core import Results
 from headrace_workers.engine.logprobs import PendingLogprobs
+from headrace_workers.engine.plan import Chunk, Masks, Results
 from headrace_workers.engine.sampler import Sampler
-from headrace_workers.engine.scheduler import Chunk
 from headrace_workers.engine.transfer import download, upload
 from headrace_workers.model.interface import Model
+
+
+@dataclass(slots=True)
+class _Round:
+    """The n-th draw of each chunk that has one. Penalties must see a slot's tokens in order."""
+
+    chunks: list[Chunk]
+    positions: list[int]
+    logits: torch.Tensor | None
+    tokens: torch.Tensor = field(init=False)  # on the host, once the step is done
+    logprobs: PendingLogprobs | None = None  # of the chunks that ask for them
 
 
 class DeviceStep:
@@ -17,61 +28,67 @@ class DeviceStep:
 
     def __init__(
         self,
-        ends: list[tuple[Chunk, int]],
+        chunks: list[Chunk],
+        ends: list[int],
         hidden: torch.Tensor,
         model: Model,
         sampler: Sampler,
         logit_rows: int,
     ) -> None:
         self._model, self._sampler, self._logit_rows = model, sampler, logit_rows
-        self._prompts = {
-            chunk.sequence: self._score(chunk, hidden[end - (chunk.end - chunk.start) : end])
-            for chunk, end in ends
-            if chunk.sequence.prompt_logprobs is not None
+        placed = list(zip(chunks, ends, strict=True))
+        self._scores = {
+            chunk.slot: self._score(chunk.scored, hidden[end - chunk.rows : end], chunk.logprobs)
+            for chunk, end in placed
+            if chunk.scored
         }
-        self._drawing = [chunk for chunk, _ in ends if chunk.draws]
-        self._asking = [
-            row for row, c in enumerate(self._drawing) if c.sequence.request.logprobs is not None
-        ]
-        last_rows = [end - 1 for chunk, end in ends if chunk.draws]
-        self._logits = model.logits(_rows(hidden, last_rows)) if last_rows else None
-        self._tokens = torch.empty(0)
-        self._logprobs: PendingLogprobs | None = None
+        self._rounds = []
+        for n in range(max(chunk.draws for chunk in chunks)):
+            drawing = [chunk for chunk in chunks if chunk.draws > n]
+            rows = [end - chunk.draws + n for chunk, end in placed if chunk.draws > n]
+            positions = [chunk.end - chunk.draws + n + 1 for chunk in drawing]
+            self._rounds.append(_Round(drawing, positions, model.logits(_rows(hidden, rows))))
         self._done = torch.cuda.Event() if hidden.is_cuda else None
 
     @torch.inference_mode()
-    def draw(self) -> None:
-        logits, self._logits, asking = self._logits, None, self._asking
-        if logits is not None:
+    def draw(self, masks: Masks) -> None:
+        for round_ in self._rounds:
+            logits, round_.logits, chunks = round_.logits, None, round_.chunks
+            assert logits is not None
+            asking = [row for row, chunk in enumerate(chunks) if chunk.logprobs is not None]
             raw = _rows(logits, asking).clone() if asking else None  # the sampler changes them
-            drawn = self._sampler.draw(logits, self._drawing)
-            self._tokens = download(drawn)
+            places = list(zip((chunk.slot for chunk in chunks), round_.positions, strict=True))
+            drawn = self._sampler.draw(logits, places, masks)
+            round_.tokens = download(drawn)
             if raw is not None:
-                counts = [self._drawing[row].sequence.request.logprobs or 0 for row in asking]
-                self._logprobs = PendingLogprobs(raw, _rows(drawn, asking), counts)
+                counts = [chunks[row].logprobs or 0 for row in asking]
+                round_.logprobs = PendingLogprobs(raw, _rows(drawn, asking), counts)
         if self._done:
             self._done.record()
 
     def wait(self) -> Results:
         if self._done:
             self._done.synchronize()
-        sequences = [chunk.sequence for chunk in self._drawing]
-        logprobs = self._logprobs.read() if self._logprobs else []
-        return Results(
-            dict(zip(sequences, self._tokens.tolist(), strict=True)),
-            dict(zip((sequences[row] for row in self._asking), logprobs, strict=True)),
-            {s: [x for part in parts for x in part.read()] for s, parts in self._prompts.items()},
-        )
+        results = Results({})
+        for round_ in self._rounds:
+            logprobs = iter(round_.logprobs.read() if round_.logprobs else ())
+            for chunk, token in zip(round_.chunks, round_.tokens.tolist(), strict=True):
+                results.tokens.setdefault(chunk.slot, []).append(token)
+                if chunk.logprobs is not None:
+                    results.logprobs.setdefault(chunk.slot, []).append(next(logprobs))
+        for slot, parts in self._scores.items():
+            results.scores[slot] = [entry for part in parts for entry in part.read()]
+        return results
 
-    def _score(self, chunk: Chunk, hidden: torch.Tensor) -> list[PendingLogprobs]:
-        """How likely the model found each prompt token that follows one of the chunk's."""
-        request = chunk.sequence.request
-        following = chunk.sequence.tokens[chunk.start + 1 : min(chunk.end + 1, len(request.prompt))]
+    def _score(
+        self, following: "array[int]", hidden: torch.Tensor, alternatives: int | None
+    ) -> list[PendingLogprobs]:
+        """How likely the model found each token of `following`, after its row of `hidden`."""
         parts = []
         for first in range(0, len(following), self._logit_rows):
             tokens = upload(following[first : first + self._logit_rows], hidden.device)
             logits = self._model.logits(hidden[first : first + len(tokens)])
-            parts.append(PendingLogprobs(logits, tokens, [request.logprobs or 0] * len(tokens)))
+            parts.append(PendingLogprobs(logits, tokens, [alternatives or 0] * len(tokens)))
         return parts
 
 

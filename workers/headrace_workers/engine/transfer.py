@@ -7,7 +7,9 @@ import torch
 
 def pinned(words: "array[int]", device: torch.device) -> torch.Tensor:
     """torch keeps pinned memory from reuse until the copies that read it are done."""
-    host = torch.empty(len(words), dtype=torch.int32, pin_memory=device.type == "cuda")
+    host = torch.empty(
+        len(words), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
+    )
     # torch's own copy of anything large would wake a thread on every core, and leave it spinning.
     host.numpy()[:] = words
     return host

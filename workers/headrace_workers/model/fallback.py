@@ -1,6 +1,7 @@
 """Other architectures: transformers' own modelling code, with our attention and linear layers."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,13 +12,16 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 from transformers.pytorch_utils import Conv1D
 
-from headrace_kernels.attention import Scoring, attend
-from headrace_kernels.paged import Batch, Heads, rotate_and_store
+from headrace_kernels.attention.attend import Scoring, attend
+from headrace_kernels.attention.paged import Heads, rotate_and_store
+from headrace_workers.cache.specs import Paged
 from headrace_workers.checkpoint.config import Config
+from headrace_workers.checkpoint.inventory import Naming
 from headrace_workers.errors import StartupError
 from headrace_workers.model.families import FAMILIES
-from headrace_workers.model.interface import Blueprint
+from headrace_workers.model.interface import Blueprint, LayerCache, StepInputs
 from headrace_workers.model.linear import Linear, Projection, Weights
+from headrace_workers.model.parts.attention import describe_attention
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +31,10 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 @dataclass
 class _Step:
-    batch: Batch
-    cache: torch.Tensor
+    inputs: StepInputs
+    caches: Sequence[LayerCache]
     heads: Heads
+    windows: Sequence[int | None]
     name: str
     layers_done: int = 0
 
@@ -46,6 +51,7 @@ class _LinearModule(nn.Module):
 class BorrowedModel:
     def __init__(self, config: Any, heads: Heads, weights: Weights, context: int) -> None:
         self._heads, self._name = heads, config.model_type
+        self._windows = _windows(config)
         self._model = _skeleton(config)
         _fill(self._model, weights)
 
@@ -57,20 +63,18 @@ class BorrowedModel:
             last_hidden_state=inputs_embeds
         )
 
-    def forward(
-        self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor, wanted: torch.Tensor | None
-    ) -> torch.Tensor:
-        step = _Step(batch, cache, self._heads, self._name)
-        ids, positions = tokens.long()[None], batch.positions.long()[None]
+    def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
+        step = _Step(inputs, caches, self._heads, self._windows, self._name)
+        ids, positions = inputs.token_ids.long()[None], inputs.batches[0].positions.long()[None]
         result = self._body(
             input_ids=ids, position_ids=positions, use_cache=False, headrace_step=step
         )
-        if step.layers_done != len(cache):
+        if step.layers_done != len(caches):
             raise _refusal(
-                self._name, f"{step.layers_done} of its {len(cache)} layers used our attention"
+                self._name, f"{step.layers_done} of its {len(caches)} layers used our attention"
             )
         hidden: torch.Tensor = result.last_hidden_state[0]
-        return hidden if wanted is None else hidden.index_select(0, wanted)
+        return hidden if inputs.wanted_rows is None else hidden.index_select(0, inputs.wanted_rows)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
@@ -92,7 +96,11 @@ def blueprint(stored: Config) -> Blueprint:
         raise stored.error(f"transformers finds a fault: {error}") from error
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise _refusal(name, "it is not a decoder-only language model")
-    if reason := _obstacle(config):
+    try:
+        reason = _obstacle(config)
+    except Exception as error:  # modelling code raises many kinds
+        reason = f"transformers cannot build it from this config ({type(error).__name__}: {error})"
+    if reason:
         raise _refusal(name, reason)
 
     queries = config.num_attention_heads
@@ -101,7 +109,7 @@ def blueprint(stored: Config) -> Blueprint:
         getattr(config, "num_key_value_heads", None) or queries,
         getattr(config, "head_dim", None) or config.hidden_size // queries,
     )
-    context = config.max_position_embeddings
+    windows, context = _windows(config), config.max_position_embeddings
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this, it would change every row's rotations
         context = rope.get("original_max_position_embeddings", context)
@@ -112,12 +120,13 @@ def blueprint(stored: Config) -> Blueprint:
     )
     return Blueprint(
         runs_on=f"transformers' code for {name}",
-        layers=config.num_hidden_layers,
-        heads=heads,
+        mixers=[describe_attention(heads, window) for window in windows],
+        caches=[Paged(heads.kv, heads.padded_dim, window) for window in windows],
         width=config.hidden_size,
         vocab=config.vocab_size,
         context=context,
         replayable=False,
+        naming=Naming(),
         build=partial(BorrowedModel, config, heads),
     )
 
@@ -128,7 +137,8 @@ def _obstacle(config: Any) -> str | None:
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not model_class.is_backend_compatible():
         return "its code in transformers does not declare support for other attention backends"
-    if odd := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
+    odd = set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS
+    if odd:
         return f"it has {', '.join(sorted(odd))} layers"
     if any(parameter.dim() > 2 for parameter in _skeleton(config).parameters()):
         return "it has experts or convolutions"
@@ -139,8 +149,15 @@ def _obstacle(config: Any) -> str | None:
     return None
 
 
+def _windows(config: Any) -> list[int | None]:
+    """Those that the config states by layer. Any other is known only once its layer runs."""
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    window = getattr(config, "sliding_window", None)
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
 def _refusal(name: str, reason: str) -> StartupError:
-    ours = ", ".join(family for family in FAMILIES if family.islower())
+    ours = ", ".join(dict.fromkeys(family.__name__ for family in FAMILIES.values()))
     return StartupError(
         f'The architecture "{name}" cannot be served: {reason}. Use a model of another kind; '
         f"these run fastest: {ours}."
@@ -215,12 +232,11 @@ def _paged_attention(
     if any(extra is not None for extra in extras):
         raise _refusal(step.name, "its attention has a mask, a bias or sinks of its own")
 
-    cache = step.cache[step.layers_done]
+    layer_cache, declared_window = step.caches[step.layers_done], step.windows[step.layers_done]
+    cache, batch = layer_cache.paged(heads), layer_cache.batch(step.inputs)
     step.layers_done += 1
     qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1)
-    queries = rotate_and_store(
-        qkv.flatten(1).to(cache.dtype).contiguous(), cache, step.batch, heads
-    )
-    scoring = Scoring(scaling or heads.dim**-0.5, sliding_window, softcap)
-    mixed = attend(queries, cache, step.batch, heads, scoring)
+    queries = rotate_and_store(qkv.flatten(1).to(cache.dtype).contiguous(), cache, batch, heads)
+    scoring = Scoring(scaling or heads.dim**-0.5, declared_window or sliding_window, softcap)
+    mixed = attend(queries, cache, batch, heads, scoring)
     return mixed.view(1, -1, heads.queries, heads.dim), None

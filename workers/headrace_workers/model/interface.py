@@ -1,20 +1,51 @@
 """What the engine needs of a model, before its weights are read and after."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
-from headrace_kernels.paged import Batch, Heads
+from headrace_kernels.attention.paged import Heads
+from headrace_kernels.batch import Batch
+from headrace_kernels.recurrent.state import StateCache
+from headrace_workers.cache.layout import Place
+from headrace_workers.cache.specs import CacheSpec
+from headrace_workers.checkpoint.inventory import Naming
 from headrace_workers.model.linear import Weights
 
 
+@dataclass(frozen=True)
+class StepInputs:
+    token_ids: torch.Tensor  # [rows]
+    batches: Sequence[Batch]  # one for each block table of the cache's layout
+    wanted_rows: torch.Tensor | None = None  # those that need a result, if not all do
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's share of the pool, which is [planes, blocks, values in a slice]."""
+
+    pool: torch.Tensor
+    place: Place
+
+    def batch(self, inputs: StepInputs) -> Batch:
+        return inputs.batches[self.place.table]
+
+    def paged(self, heads: Heads) -> torch.Tensor:
+        """[blocks, *heads.block_shape]"""
+        first, values = self.place.offset // self.pool.itemsize, math.prod(heads.block_shape)
+        own = self.pool[self.place.plane, :, first : first + values]
+        return own.view(-1, *heads.block_shape)
+
+    def states(self) -> StateCache:
+        return StateCache(self.pool.view(torch.float32), self.place.offset // 4)
+
+
 class Model(Protocol):
-    def forward(
-        self, tokens: torch.Tensor, batch: Batch, cache: torch.Tensor, wanted: torch.Tensor | None
-    ) -> torch.Tensor:
-        """A final hidden state for each row, or each `wanted`. `cache` is [layer, block, ...]."""
+    def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
+        """The final hidden state of each wanted row."""
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocab]."""
@@ -23,10 +54,11 @@ class Model(Protocol):
 @dataclass(frozen=True)
 class Blueprint:
     runs_on: str  # whose modelling code, in words
-    layers: int
-    heads: Heads
+    mixers: Sequence[str]  # each layer's, in words
+    caches: Sequence[CacheSpec]  # each layer's
     width: int
     vocab: int
     context: int
     replayable: bool  # whether a forward pass may be captured as a CUDA graph
+    naming: Naming
     build: Callable[[Weights, int], Model]  # also takes the context that will be served

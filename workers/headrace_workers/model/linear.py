@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 
 from headrace_kernels import runtime
-from headrace_kernels.packing import Packed, pack
-from headrace_kernels.product import dense_product, product
-from headrace_kernels.weights import Quantized
+from headrace_kernels.gemm.gemm import dense_gemm, gemm
+from headrace_kernels.gemm.packing import Packed, pack
+from headrace_kernels.gemm.quantized import Quantized
 
 Matrix = Quantized | torch.Tensor
 
@@ -23,7 +23,7 @@ class Projection:
     needs_bias: bool = False  # a bias that is stored is used in any case
     exact: bool = False  # never quantized at load
     transposed: bool = False  # a dense weight is stored as [inputs, outputs]
-    output_order: torch.Tensor | None = None  # for one layer: the stored output for each of ours
+    output_order: torch.Tensor | None = None  # of the first layer: its output for each of ours
 
     @property
     def outputs(self) -> int:
@@ -31,12 +31,16 @@ class Projection:
 
 
 class Weights(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
     def has(self, name: str) -> bool: ...
 
     def shared(self, embedding: str, head: str) -> str | None:
         """For two that the config ties: the tensor that serves as both, unless they differ."""
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor: ...
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """In the model's dtype, unless another is given."""
 
     def linear(self, projection: Projection) -> "Linear": ...
 
@@ -49,7 +53,7 @@ class Part:
 
 
 class Linear:
-    """Usually one product. Layers whose formats or groupings differ stay separate parts."""
+    """Usually one gemm. Layers whose formats or groupings differ stay separate parts."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
@@ -63,14 +67,18 @@ class Linear:
         """Consumes `matrices`. The result has the device and dtype of `bias`."""
         if projection.output_order is not None:
             order = projection.output_order.to(bias.device)
-            matrices[:], bias = [_placed(matrices[0], bias)[order]], bias[order]
+            matrices[0] = _placed(matrices[0], bias)[order]
+            bias = torch.cat([bias[order], bias[len(order) :]])
         parts, start = [], 0
         while matrices:
             run = [_placed(matrices.pop(0), bias)]
-            while matrices and _stack_together(run[0], following := _placed(matrices[0], bias)):
-                run.append(following)
-                del matrices[0]
-            columns = slice(start, start := start + sum(matrix.shape[0] for matrix in run))
+            while matrices:
+                matrices[0] = _placed(matrices[0], bias)
+                if not _stack_together(run[0], matrices[0]):
+                    break
+                run.append(matrices.pop(0))
+            columns = slice(start, start + sum(matrix.shape[0] for matrix in run))
+            start = columns.stop
             own_bias = bias[columns].clone() if bias[columns].any() else None
             parts.append(Part(columns, _joined(run, bias.dtype), own_bias))
         return cls(parts)
@@ -80,9 +88,9 @@ class Linear:
         for part in self.parts:
             target = out if len(self.parts) == 1 else out[:, part.columns]
             if isinstance(part.weight, Packed):
-                product(x, part.weight, part.bias, target)
+                gemm(x, part.weight, part.bias, target)
             else:
-                dense_product(x, part.weight, part.bias, target)
+                dense_gemm(x, part.weight, part.bias, target)
         return out
 
     def in_float32(self, x: torch.Tensor) -> torch.Tensor:
@@ -97,7 +105,7 @@ class Linear:
 def _placed(matrix: Matrix, like: torch.Tensor) -> Matrix:
     if isinstance(matrix, torch.Tensor):
         return matrix.to(like)
-    return matrix if runtime.card_of(like) else matrix.dense().to(like)
+    return matrix if runtime.gpu_of(like) else matrix.dense().to(like)
 
 
 def _stack_together(first: Matrix, second: Matrix) -> bool:
@@ -107,6 +115,7 @@ def _stack_together(first: Matrix, second: Matrix) -> bool:
 
 
 def _joined(run: list[Matrix], dtype: torch.dtype) -> Packed | torch.Tensor:
-    if quantized := [matrix for matrix in run if isinstance(matrix, Quantized)]:
+    quantized = [matrix for matrix in run if isinstance(matrix, Quantized)]
+    if quantized:
         return pack(Quantized.stack(quantized), dtype)
     return torch.cat([matrix for matrix in run if isinstance(matrix, torch.Tensor)])

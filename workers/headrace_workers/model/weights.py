@@ -5,14 +5,15 @@ which cannot load, or cannot fit, is refused before a single weight has moved.
 """
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
 
-from headrace_kernels.packing import packed_bytes
-from headrace_kernels.weights import Kind, Quantized
+from headrace_kernels.gemm.packing import packed_bytes
+from headrace_kernels.gemm.quantized import Kind, Quantized
 from headrace_workers.checkpoint import formats
 from headrace_workers.checkpoint.formats.layer import (
     FLOATS,
@@ -22,6 +23,7 @@ from headrace_workers.checkpoint.formats.layer import (
     check,
 )
 from headrace_workers.checkpoint.interface import Checkpoint
+from headrace_workers.checkpoint.inventory import Inventory, Naming
 from headrace_workers.checkpoint.quantize import Mode, quantize
 from headrace_workers.checkpoint.store import Stored, TensorStore
 from headrace_workers.errors import StartupError
@@ -30,23 +32,28 @@ from headrace_workers.model.linear import Linear, Projection
 log = logging.getLogger(__name__)
 
 
+_MAX_NAMED = 8
+
+
 class _Reader:
     def __init__(
-        self, checkpoint: Checkpoint, store: TensorStore, mode: Mode | None, device: torch.device
+        self, checkpoint: Checkpoint, tensors: Inventory, mode: Mode | None, device: torch.device
     ) -> None:
-        self._checkpoint, self._store = checkpoint, store
-        self._mode, self._device = mode, device
+        self.device = device
+        self._checkpoint, self._tensors, self._mode = checkpoint, tensors, mode
 
     def has(self, name: str) -> bool:
-        return name in self._store
+        return name in self._tensors
 
     def shared(self, embedding: str, head: str) -> str | None:
-        if self._store.differ(embedding, head):
+        if self._tensors.differ(embedding, head):
             return None
+        self._tensors.claim(head)  # a copy, if both are stored
         return head if self.has(head) and not self.has(embedding) else embedding
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
-        if (stored := self._store.find(name)) is None:
+        stored = self._tensors.claim(name)
+        if stored is None:
             raise TensorProblem(f"{name} is missing")
         check(name, stored, FLOATS, shape)
         return stored
@@ -55,9 +62,9 @@ class _Reader:
         if projection.transposed and self.has(f"{name}.weight"):
             stored = self._stored(f"{name}.weight", (projection.inputs, outputs))
             return Reading("unquantized", "", None, 0, lambda: stored.read().T)
-        store, settings = self._store, self._checkpoint.quantization
+        settings = self._checkpoint.quantization
         return formats.examine(
-            StoredLayer(store, settings, name, outputs, projection.inputs, self._device)
+            StoredLayer(self._tensors, settings, name, outputs, projection.inputs, self.device)
         )
 
     def _examine(self, name: str, outputs: int, projection: Projection) -> Reading:
@@ -69,7 +76,7 @@ class _Reader:
         def read() -> Quantized:
             dense = reading.read()
             assert isinstance(dense, torch.Tensor)
-            return quantize(dense, mode, self._device)
+            return quantize(dense, mode, self.device)
 
         detail = f"{mode.name} at load"
         return replace(
@@ -87,18 +94,20 @@ class _Reader:
 class Survey(_Reader):
     """Gives out empty weights, and takes note of what the real ones would be."""
 
-    def __init__(self, checkpoint: Checkpoint, headers: TensorStore, mode: Mode | None) -> None:
-        super().__init__(checkpoint, headers, mode, torch.device("meta"))
+    def __init__(
+        self, checkpoint: Checkpoint, headers: TensorStore, naming: Naming, mode: Mode | None
+    ) -> None:
+        super().__init__(checkpoint, Inventory(headers, naming), mode, torch.device("meta"))
         self.dense_values = 0
         self.quantized_values = 0
         self.packed_bytes = 0
-        self.largest_quantized = 0  # values in one product
-        self.widest_row = 0  # inputs plus outputs of one product, the output head aside
+        self.largest_quantized = 0  # values in one gemm
+        self.widest_row = 0  # inputs plus outputs of one gemm, the output head aside
         self.linear_values = 0
         self.layouts: dict[str, Counter[tuple[str, str, Kind | None]]] = defaultdict(Counter)
         self._findings: dict[str, None] = {}
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         try:
             self._stored(name, shape)
         except TensorProblem as problem:
@@ -117,7 +126,7 @@ class Survey(_Reader):
             except TensorProblem as problem:
                 self._findings |= dict.fromkeys(problem.findings)
                 continue
-            role = ".".join(name.split(".")[-2:]) if name.count(".") > 3 else name.split(".")[-1]
+            role = re.sub(r".*\.\d+\.", "", name)  # its name within a layer
             self.layouts[role][reading.format, reading.detail, reading.kind] += 1
             if reading.kind is None:
                 self.dense_values += outputs * projection.inputs
@@ -136,6 +145,17 @@ class Survey(_Reader):
     def refuse_faults(self) -> None:
         if self._findings:
             raise self._refusal(self._findings)
+        unread = self._tensors.unread()
+        if unread:
+            listed = "".join(f"\n  {name}" for name in unread[:_MAX_NAMED])
+            if len(unread) > _MAX_NAMED:
+                listed += f"\n  and {len(unread) - _MAX_NAMED} more"
+            raise StartupError(
+                f"{self._checkpoint.name} has tensors that the model in its config.json does not "
+                f"use, and its text could be wrong without them:{listed}\n"
+                "Check that config.json belongs with these weights. If the tensors are not needed, "
+                "save the model again without them."
+            )
 
     def weight_bytes(self, dtype: torch.dtype, packed: bool) -> int:
         quantized = self.packed_bytes if packed else self.quantized_values * dtype.itemsize
@@ -155,7 +175,7 @@ class Estimate(Survey):
     """For when no headers can be had: takes every tensor to be present, and unquantized."""
 
     def __init__(self, checkpoint: Checkpoint, mode: Mode | None) -> None:
-        super().__init__(checkpoint, TensorStore({}), mode)
+        super().__init__(checkpoint, TensorStore({}), Naming(), mode)
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
         return Stored(torch.float16, shape, lambda: torch.empty(shape))
@@ -170,16 +190,18 @@ class Loader(_Reader):
     def __init__(
         self,
         checkpoint: Checkpoint,
+        naming: Naming,
         mode: Mode | None,
         device: torch.device,
         dtype: torch.dtype,
         advance: Callable[[int], None],
     ) -> None:
-        super().__init__(checkpoint, checkpoint.tensors, mode, device)
+        super().__init__(checkpoint, Inventory(checkpoint.tensors, naming), mode, device)
         self._dtype, self._advance = dtype, advance
 
     def shared(self, embedding: str, head: str) -> str | None:
-        if (name := super().shared(embedding, head)) is None:
+        name = super().shared(embedding, head)
+        if name is None:
             log.warning(
                 "config.json ties %s to %s, but the two differ. Using each as it is stored.",
                 head,
@@ -187,8 +209,8 @@ class Loader(_Reader):
             )
         return name
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        return self._stored(name, shape).read().to(self._device, self._dtype, copy=True)
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self._stored(name, shape).read().to(self.device, dtype or self._dtype, copy=True)
 
     def linear(self, projection: Projection) -> Linear:
         weights, biases = [], []
@@ -200,7 +222,7 @@ class Loader(_Reader):
             if self.has(f"{name}.bias"):
                 bias = self.tensor(f"{name}.bias", outputs)
             else:
-                bias = torch.zeros(outputs, dtype=self._dtype, device=self._device)
+                bias = torch.zeros(outputs, dtype=self._dtype, device=self.device)
             weights.append(weight)
             biases.append(bias)
         linear = Linear.of(weights, torch.cat(biases), projection)

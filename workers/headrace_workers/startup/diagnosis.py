@@ -1,15 +1,16 @@
 """What `headrace doctor` reports of a machine and a model. No weights are fetched or loaded."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from headrace_kernels.compiler import CodeCache, nvrtc_version
-from headrace_kernels.errors import KernelError
-from headrace_kernels.product import DENSE_CAPABILITY, MOST_DENSE_ROWS, MOST_PACKED_ROWS
-from headrace_kernels.product_hopper import MOST_ROWS
-from headrace_kernels.weights import Kind
+from headrace_kernels.gemm.gemm import DENSE_CAPABILITY, MAX_DENSE_ROWS, MAX_PACKED_ROWS
+from headrace_kernels.gemm.gemm_hopper import MAX_ROWS
+from headrace_kernels.gemm.quantized import Kind
+from headrace_kernels.runtime.compiler import CodeCache, nvrtc_version
+from headrace_kernels.runtime.errors import KernelError
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.startup.hardware import Hardware, nvidia_cards, why_no_cuda
@@ -50,12 +51,13 @@ def of_model(
         )
         return
     blueprint = read_blueprint(config)
-    heads = blueprint.heads
     yield (
         "Architecture",
-        f"{config.text('model_type')} in {blueprint.runs_on}: {blueprint.layers} layers of width "
-        f"{blueprint.width}, {heads.queries} heads on {heads.kv}",
+        f"{config.text('model_type')} in {blueprint.runs_on}: {len(blueprint.mixers)} layers of "
+        f"width {blueprint.width}",
     )
+    for mixer, count in Counter(blueprint.mixers).items():
+        yield "  layers", f"{count} x {mixer}"
     codec = Codec(checkpoint, template)
     chat = "a chat template" if codec.templates else "no chat template (see --chat-template)"
     yield "Tokenizer", f"{codec.vocabulary.size:,} tokens, and {chat}"
@@ -75,11 +77,11 @@ def of_model(
 
 def _kernel(role: str, kind: Kind | None, hardware: Hardware) -> str:
     if not hardware.is_gpu:
-        return "torch" if kind is None else "expanded once, then torch"
+        return "torch" if kind is None else "dequantized once, then torch"
     if kind is None:
         if role == "lm_head" or (hardware.capability or 0) < DENSE_CAPABILITY:
             return "cuBLAS"
-        return f"dense product to {MOST_DENSE_ROWS} rows if the shape allows, else cuBLAS"
+        return f"dense gemm to {MAX_DENSE_ROWS} rows if the shape allows, else cuBLAS"
     if kind is Kind.INT4 and hardware.capability == 90:
-        return f"packed int4 product by mma, wgmma to {MOST_ROWS} rows, then expand and cuBLAS"
-    return f"packed {kind.value} product to {MOST_PACKED_ROWS} rows, then expand and cuBLAS"
+        return f"packed int4 gemm by mma, wgmma to {MAX_ROWS} rows, then dequantize and cuBLAS"
+    return f"packed {kind.value} gemm to {MAX_PACKED_ROWS} rows, then dequantize and cuBLAS"

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from headrace_kernels.runtime import OLDEST_CAPABILITY, capability_of
+from headrace_kernels.runtime.gpu import OLDEST_CAPABILITY, capability_of
 from headrace_workers.errors import StartupError
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,11 @@ from contextlib import contextmanager
 
 import torch
 
-from headrace_kernels.activation import activate, activate_reference
-from headrace_kernels.errors import KernelError
-from headrace_kernels.paged import BLOCK_TOKENS
+from headrace_kernels.elementwise.activation import activate, activate_reference
+from headrace_kernels.runtime.errors import KernelError
 from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.engine.core import BatchingEngine
-from headrace_workers.engine.graphs import shapes_for
+from headrace_workers.engine.graphs import Graphs, graph_shapes
 from headrace_workers.engine.interface import Engine, EngineOptions, Limits, LoadedEngine, Request
 from headrace_workers.engine.runner import ModelRunner
 from headrace_workers.errors import StartupError
@@ -38,7 +37,14 @@ def load_engine(
         run_test_kernel(hardware)
     with _explaining_memory(plan):
         with phases("weights", total=plan.survey.linear_values) as advance:
-            loader = Loader(plan.checkpoint, plan.mode, hardware.device, plan.dtype, advance)
+            loader = Loader(
+                plan.checkpoint,
+                plan.blueprint.naming,
+                plan.mode,
+                hardware.device,
+                plan.dtype,
+                advance,
+            )
             model = plan.blueprint.build(loader, memory.limits.max_total_tokens)
         weight_bytes = memory.weight_bytes
         if hardware.is_gpu:
@@ -88,24 +94,24 @@ def run_test_kernel(hardware: Hardware) -> None:
 
 
 def _warm_engine(plan: Plan, model: Model, phases: Phases) -> Engine:
-    blueprint, limits, blocks = plan.blueprint, plan.memory.limits, plan.memory.cache_blocks
-    shapes = shapes_for(limits) if plan.hardware.is_gpu and blueprint.replayable else []
+    limits, layout, blocks = plan.memory.limits, plan.memory.layout, plan.memory.cache_blocks
+    shapes = graph_shapes(limits) if plan.hardware.is_gpu and plan.blueprint.replayable else []
     with phases("warm-up", total=len(shapes)) as advance:
-        cache_shape = (blueprint.layers, blocks, *blueprint.heads.block_shape)
-        cache = torch.empty(cache_shape, dtype=plan.dtype, device=plan.hardware.device)
-        runner = ModelRunner(model, cache, limits)
+        pool_shape = (layout.planes, blocks, layout.slice_bytes // plan.dtype.itemsize)
+        pool = torch.empty(pool_shape, dtype=plan.dtype, device=plan.hardware.device)
+        runner = ModelRunner(model, layout, pool, limits, Graphs() if shapes else None)
         for shape in reversed(shapes):  # the largest first, so that the rest reuse its memory
             runner.capture(shape)
             advance(1)
 
         # On a GPU, the largest step proves the memory plan. Its engine is thrown away after.
-        trial = BatchingEngine(runner, limits, blocks)
+        trial = BatchingEngine(runner, limits, layout, blocks)
         for request in trial_requests(limits, limits.step_tokens if plan.hardware.is_gpu else 4):
             trial.add(request)
         while trial.busy:
             if any(output.finish == "error" for output in trial.step()):
                 raise _not_finite(plan)
-    return BatchingEngine(runner, limits, blocks)
+    return BatchingEngine(runner, limits, layout, blocks)
 
 
 def trial_requests(limits: Limits, tokens: int) -> Iterator[Request]:
@@ -131,7 +137,7 @@ def _explaining_memory(plan: Plan) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         first_sentences = ". ".join(str(error).split(". ")[:3])
-        half = plan.memory.cache_blocks * BLOCK_TOKENS // 2
+        half = plan.memory.cache_tokens // 2
         raise StartupError(
             f"Out of memory on {plan.hardware.name}, although the plan was {plan.memory}. "
             f"{first_sentences}. If another process shares the card, try --cache-tokens {half} "

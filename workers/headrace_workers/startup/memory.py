@@ -1,13 +1,12 @@
-"""Dividing a device's free memory between weights, scratch and the KV cache."""
+"""Dividing a device's free memory between weights, scratch and the cache."""
 
-import math
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from headrace_kernels.paged import BLOCK_TOKENS
-from headrace_kernels.runtime import blocks_for
+from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.engine.interface import EngineOptions, Limits
 from headrace_workers.errors import StartupError
 from headrace_workers.model.interface import Blueprint
@@ -18,11 +17,13 @@ _GB = 10**9
 _GPU_RESERVE = _GB  # cuBLAS, CUDA graphs, loaded kernels and the allocator's waste
 _CPU_CACHE = 2 * _GB  # a CPU's memory is shared with everything else, so take no more unasked
 _LEAST_CONTEXT = 256
+_SNAPSHOTS_A_SEQUENCE = 3  # where it leaves a cached prompt, where its own ends, and its answer
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     limits: Limits
+    layout: CacheLayout
     cache_blocks: int
     weight_bytes: int
     scratch_bytes: int
@@ -30,14 +31,22 @@ class MemoryPlan:
     free_bytes: int
 
     @property
+    def cache_tokens(self) -> int:
+        return self.layout.tokens_in(self.cache_blocks)
+
+    @property
     def fits(self) -> bool:
         return self.weight_bytes + self.scratch_bytes + self.cache_bytes <= self.free_bytes
 
     def __str__(self) -> str:
         total = self.weight_bytes + self.cache_bytes + self.scratch_bytes
+        states = ""
+        if self.layout.state_blocks:
+            state_bytes = self.layout.state_blocks * self.layout.block_bytes
+            states = f", less {state_bytes / 1e6:,.1f} MB for each further sequence's state"
         return (
             f"weights {gigabytes(self.weight_bytes)} + cache {gigabytes(self.cache_bytes)} "
-            f"({self.cache_blocks * BLOCK_TOKENS:,} tokens) + scratch "
+            f"({self.cache_tokens:,} tokens{states}) + scratch "
             f"{gigabytes(self.scratch_bytes)} = {gigabytes(total)}, "
             f"of {gigabytes(self.free_bytes)} free"
         )
@@ -55,26 +64,30 @@ def plan_memory(
     slots = options.max_sequences or (32 if not hardware.is_gpu else 256 if roomy else 64)
     step = options.step_tokens or (256 if not hardware.is_gpu else 8192 if roomy else 2048)
     weights = survey.weight_bytes(dtype, packed=hardware.is_gpu)
-    block_bytes = model.layers * math.prod(model.heads.block_shape) * dtype.itemsize
+    layout = CacheLayout.of(model.caches, dtype.itemsize)
 
-    # Activations and the weights expanded for cuBLAS count twice: CUDA graphs keep their own.
+    # Activations and the weights dequantized for cuBLAS count twice: CUDA graphs keep their own.
     row_bytes = 8 * model.width + 2 * survey.widest_row * dtype.itemsize
     scratch = (step + 512) * row_bytes + slots * model.vocab * 4 * 5  # logits and sampler state
     if hardware.is_gpu:
         scratch += 2 * survey.largest_quantized * dtype.itemsize + _GPU_RESERVE
 
     longest = options.max_total_tokens or model.context
-    room = int(0.95 * (hardware.free_bytes - weights - scratch)) // block_bytes
-    blocks = min(room, slots * blocks_for(longest, BLOCK_TOKENS))
-    if not hardware.is_gpu:
-        blocks = min(blocks, _CPU_CACHE // block_bytes)
     if options.cache_tokens:
-        blocks = blocks_for(options.cache_tokens, BLOCK_TOKENS)
+        blocks = layout.blocks_to_keep(options.cache_tokens)
     else:
-        least = options.max_total_tokens or min(longest, _LEAST_CONTEXT)
-        blocks = max(blocks, blocks_for(least, BLOCK_TOKENS))
-    limits = Limits(min(longest, blocks * BLOCK_TOKENS), slots, step, model.vocab)
-    return MemoryPlan(limits, blocks, weights, scratch, blocks * block_bytes, hardware.free_bytes)
+        room = int(0.95 * (hardware.free_bytes - weights - scratch))
+        if not hardware.is_gpu:
+            room = min(room, _CPU_CACHE)
+        useful = layout.blocks_to_keep(longest) + _SNAPSHOTS_A_SEQUENCE * layout.state_blocks
+        least = layout.blocks_to_run(options.max_total_tokens or min(longest, _LEAST_CONTEXT), step)
+        blocks = max(min(room // layout.block_bytes, slots * useful), least)
+
+    lengths = range(1, longest + 1)
+    context = bisect(lengths, blocks, key=lambda tokens: layout.blocks_to_run(tokens, step))
+    limits = Limits(context, slots, step, model.vocab, recurrent=layout.state_blocks > 0)
+    cache_bytes = blocks * layout.block_bytes
+    return MemoryPlan(limits, layout, blocks, weights, scratch, cache_bytes, hardware.free_bytes)
 
 
 def require_fit(
@@ -84,7 +97,8 @@ def require_fit(
     if plan.fits:
         return
     for flags, replan in remedies.items():
-        if (other := replan()).fits:
+        other = replan()
+        if other.fits:
             advice = f"{flags.format(context=other.limits.max_total_tokens)} would fit."
             break
     else:

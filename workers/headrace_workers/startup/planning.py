@@ -44,7 +44,8 @@ class Plan:
 
 
 def read_blueprint(config: Config) -> Blueprint:
-    if family := FAMILIES.get(config.text("model_type")):
+    family = FAMILIES.get(config.text("model_type"))
+    if family:
         return decoder.blueprint(family(config))
     from headrace_workers.model import fallback  # importing transformers takes seconds
 
@@ -61,7 +62,11 @@ def make_plan(
     """Without `headers`, every tensor is taken to be present and unquantized."""
 
     def surveyed(mode: Mode | None) -> Survey:
-        survey = Survey(checkpoint, headers, mode) if headers else Estimate(checkpoint, mode)
+        survey = (
+            Survey(checkpoint, headers, blueprint.naming, mode)
+            if headers
+            else Estimate(checkpoint, mode)
+        )
         blueprint.build(survey, 1)
         survey.refuse_faults()
         return survey
@@ -70,7 +75,8 @@ def make_plan(
     _check_lengths(blueprint, options)
     survey = surveyed(None)
     _check_hints(survey)
-    if mode := _choose_mode(options.quantize, survey, checkpoint.name):
+    mode = _choose_mode(options.quantize, survey, checkpoint.name)
+    if mode:
         survey = surveyed(mode)
     dtype = choose_dtype(options.dtype, checkpoint.config, hardware)
 
@@ -80,7 +86,8 @@ def make_plan(
     memory = replan()
     if not (memory.fits or hardware.is_gpu or options.dtype):
         dtype = torch.bfloat16
-        if (memory := replan()).fits:
+        memory = replan()
+        if memory.fits:
             log.warning("float32 does not fit in memory, so using bfloat16, which is slower.")
 
     shrunk = replace(options, max_total_tokens=None, cache_tokens=None)
@@ -149,7 +156,8 @@ def _choose_mode(wanted: str | None, survey: Survey, model: str) -> Mode | None:
                 f"weights of {model} are {' and '.join(stored) or 'unquantized'}. {advice}"
             )
         return None
-    if (mode := MODES.get(_ALIASES.get(wanted, wanted))) is None:
+    mode = MODES.get(_ALIASES.get(wanted, wanted))
+    if mode is None:
         known = ", ".join([*MODES, *_ALIASES, *_PREPARED])
         raise StartupError(f"--quantize is {wanted!r}. Give one of {known}.")
     if stored:
@@ -170,7 +178,8 @@ def choose_dtype(wanted: str | None, config: Config, hardware: Hardware) -> torc
             "--dtype float32 is for the CPU; the GPU kernels take 16-bit activations. Use "
             "--dtype float16 or bfloat16, or --device cpu."
         )
-    name = wanted or config.text("dtype", "torch_dtype", default="float16")
+    stated = config.language_model.text("dtype", "torch_dtype", default="float16")
+    name = wanted or config.text("dtype", "torch_dtype", default=stated)
     if name == "float16":
         return torch.float16
     if hardware.capability >= 80:

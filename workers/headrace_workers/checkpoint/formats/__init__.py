@@ -24,7 +24,7 @@ _TELLTALE_TENSORS = {".q_invperm": "EXL2", ".trellis": "EXL3", ".W_q": "HQQ", ".
 
 def examine(layer: StoredLayer) -> Reading:
     if any(layer.has(part) for part in ("qweight", "qzeros", "g_idx")):
-        qweight = layer.store.find(f"{layer.name}.qweight")
+        qweight = layer.find("qweight")
         packed_along_outputs = qweight and qweight.shape == (layer.inputs, layer.outputs // 8)
         return awq.examine(layer) if packed_along_outputs else gptq.examine(layer)
     if layer.has("weight_packed") or layer.has("weight_shape"):

@@ -7,7 +7,7 @@ scales   [groups, outputs]
 
 import torch
 
-from headrace_kernels.weights import Kind, Quantized
+from headrace_kernels.gemm.quantized import Kind, Quantized
 from headrace_workers.checkpoint.formats.layer import (
     FLOATS,
     Reading,

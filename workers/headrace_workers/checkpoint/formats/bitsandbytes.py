@@ -10,7 +10,7 @@ import math
 
 import torch
 
-from headrace_kernels.weights import Kind, Quantized
+from headrace_kernels.gemm.quantized import Kind, Quantized
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.formats.layer import (
     FLOATS,
@@ -83,9 +83,11 @@ def _state(layer: StoredLayer, part: str, block: int) -> Config:
 def examine_int8(layer: StoredLayer) -> Reading:
     layer.expect("weight", (torch.int8,), layer.outputs, layer.inputs)
     layer.expect("SCB", FLOATS, layer.outputs)
+    has_tiling = layer.find("weight_format") is not None
 
     def read() -> Quantized:
-        if layer.has("weight_format") and (tiling := int(layer.load("weight_format"))):
+        tiling = int(layer.load("weight_format")) if has_tiling else 0
+        if tiling:
             raise TensorProblem(
                 f"{layer.name}.weight_format is {tiling}, a layout for one kind of GPU; only 0, "
                 "plain rows, can be read"

@@ -9,7 +9,7 @@ weight_g_idx       int32 [inputs]; only with act-order by group
 
 import torch
 
-from headrace_kernels.weights import Quantized
+from headrace_kernels.gemm.quantized import Quantized
 from headrace_workers.checkpoint.formats.layer import (
     FLOATS,
     Reading,
@@ -24,6 +24,7 @@ from headrace_workers.checkpoint.formats.layer import (
 def examine(layer: StoredLayer) -> Reading:
     packed = layer.has("weight_packed")
     codes, scales = layer.need("weight_packed" if packed else "weight", "weight_scale")
+    layer.find("weight_shape")  # which says no more than the config
     if packed:
         bits = layer.bits("weight_packed", size_along(codes, 1), layer.inputs, (4, 8, 2))
         layer.expect("weight_packed", (torch.int32,), layer.outputs, words_for(layer.inputs, bits))

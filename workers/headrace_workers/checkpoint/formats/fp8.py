@@ -11,7 +11,7 @@ import math
 
 import torch
 
-from headrace_kernels.weights import Kind, Quantized
+from headrace_kernels.gemm.quantized import Kind, Quantized
 from headrace_workers.checkpoint.formats.layer import FLOATS, Reading, StoredLayer, TensorProblem
 
 
@@ -20,12 +20,13 @@ def examine(layer: StoredLayer) -> Reading:
     layer.expect("weight", (torch.float8_e4m3fn,), layer.outputs, layer.inputs)
     shape = layer.need(part)[0].shape
     layer.expect(part, FLOATS, *shape)
-    bands = shape[0] if shape else 1
+    layer.find("weight_zero_point")  # some releases of compressed-tensors store one, of zeros
+    row_blocks = shape[0] if shape else 1
     count = math.prod(shape[1:])
 
     stated = layer.settings.get(tuple[int, int], "weight_block_size", default=(0, 0))
-    heights = (stated[0], 1, 128, 64, 32, 256, -(-layer.outputs // bands))
-    height = next((h for h in heights if h > 0 and -(-layer.outputs // h) == bands), None)
+    heights = (stated[0], 1, 128, 64, 32, 256, -(-layer.outputs // row_blocks))
+    height = next((h for h in heights if h > 0 and -(-layer.outputs // h) == row_blocks), None)
     if height is None:
         raise TensorProblem(
             f"{layer.name}.{part} has shape {list(shape)}, which does not tile the "
@@ -34,7 +35,7 @@ def examine(layer: StoredLayer) -> Reading:
     size = layer.group_size(count, stated[1] or 128)
 
     def read() -> Quantized:
-        scales = layer.load(part).float().view(bands, count)
+        scales = layer.load(part).float().view(row_blocks, count)
         scales = scales.repeat_interleave(height, dim=0)[: layer.outputs]
         codes, zeros = layer.load("weight").view(torch.uint8), torch.zeros_like(scales).byte()
         return Quantized(Kind.FP8, codes, scales, zeros, layer.consecutive_groups(size))

@@ -8,7 +8,7 @@ g_idx    int32 [inputs], optional             each input's group; shuffled by ac
 
 import torch
 
-from headrace_kernels.weights import Quantized
+from headrace_kernels.gemm.quantized import Quantized
 from headrace_workers.checkpoint.formats.layer import (
     FLOATS,
     Reading,

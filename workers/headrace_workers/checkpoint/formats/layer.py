@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace_kernels.weights import Kind, Quantized
+from headrace_kernels.gemm.quantized import Kind, Quantized
 from headrace_workers.checkpoint.config import Config
-from headrace_workers.checkpoint.store import Stored, TensorStore
+from headrace_workers.checkpoint.inventory import Inventory
+from headrace_workers.checkpoint.store import Stored
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -32,7 +33,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class StoredLayer:
-    store: TensorStore
+    tensors: Inventory
     settings: Config  # the checkpoint's word on its quantization; tensors outrank it
     name: str
     outputs: int
@@ -40,11 +41,16 @@ class StoredLayer:
     device: torch.device
 
     def has(self, part: str) -> bool:
-        return f"{self.name}.{part}" in self.store
+        return f"{self.name}.{part}" in self.tensors
+
+    def find(self, part: str) -> Stored | None:
+        """A part that is found counts as read. A reader must find every part that it knows of."""
+        return self.tensors.claim(f"{self.name}.{part}")
 
     def need(self, *parts: str) -> list[Stored]:
-        found = {part: self.store.find(f"{self.name}.{part}") for part in parts}
-        if missing := [part for part, stored in found.items() if stored is None]:
+        found = {part: self.find(part) for part in parts}
+        missing = [part for part, stored in found.items() if stored is None]
+        if missing:
             raise TensorProblem(*(f"{self.name}.{part} is missing" for part in missing))
         return [stored for stored in found.values() if stored]
 

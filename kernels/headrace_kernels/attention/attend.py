@@ -1,0 +1,205 @@
+"""Causal, grouped-query attention over the paged cache."""
+
+from dataclasses import dataclass
+from functools import cache as memoize
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from headrace_kernels import runtime
+from headrace_kernels.attention.paged import BLOCK_TOKENS, Heads, cache_constants
+from headrace_kernels.batch import TILE_ROWS, Batch
+from headrace_kernels.runtime import Gpu, ceil_div, require
+from headrace_kernels.runtime.kernel import Argument, Kernel
+from headrace_kernels.runtime.tensor_map import tensor_map
+
+MAX_SPLITS = 32
+_NO_WINDOW = 1 << 30
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    window: int | None = None  # counts the current token
+    cap: float | None = None  # scores become cap * tanh(score / cap)
+
+
+def attend(
+    queries: torch.Tensor, cache: torch.Tensor, batch: Batch, heads: Heads, scoring: Scoring
+) -> torch.Tensor:
+    """Returns [rows, heads * dim], in which rows of padding hold anything.
+
+    Blocks that lie wholly behind the window are never read, so a table may hold anything there.
+    """
+    gpu = runtime.gpu_of(queries)
+    if gpu is None:
+        return attend_reference(queries, cache, batch, heads, scoring)
+
+    require(queries, cache.dtype, batch.rows, heads.queries, heads.padded_dim)
+    out = queries.new_empty(batch.rows, heads.queries * heads.dim)
+    launch = _Launch(gpu, out, queries, cache, batch, heads, scoring)
+    if batch.max_decodes:
+        shares = batch.has_shared_prefix and scoring.window is None
+        launch.decode(launch.shared_prefix() if shares else None)
+    if batch.has_prefill and gpu.is_hopper and heads.padded_dim in (64, 128, 256):
+        launch.prefill_on_hopper()
+    elif batch.has_prefill:
+        launch.prefill()
+    return out
+
+
+@dataclass(slots=True)
+class _Launch:
+    gpu: Gpu
+    out: torch.Tensor
+    queries: torch.Tensor
+    cache: torch.Tensor
+    batch: Batch
+    heads: Heads
+    scoring: Scoring
+
+    def shared_prefix(self) -> torch.Tensor:
+        """Partial softmaxes over the tokens that all decodes have in common."""
+        batch, heads = self.batch, self.heads
+        query_tiles = ceil_div(batch.max_decodes * heads.group, TILE_ROWS)
+        splits = 16 if 8 * heads.kv * query_tiles <= self.gpu.multiprocessors else 8
+        shape = (batch.max_decodes, heads.queries, splits, heads.padded_dim + 2)
+        partials = self.queries.new_empty(shape, dtype=torch.float32)
+        self._kernel("attend_shared_prefix").launch(
+            (splits, heads.kv, query_tiles),
+            128,
+            partials=partials,
+            queries=self.queries,
+            cache=self.cache,
+            counts=batch.counts,
+            tables=batch.tables,
+            blocks=batch.blocks,
+            scale=self.scoring.scale,
+            cap=self.scoring.cap or 0.0,
+        )
+        return partials
+
+    def decode(self, prefix_partials: torch.Tensor | None) -> None:
+        heads, rows = self.heads, self.batch.max_decodes
+        head_tiles = heads.kv * ceil_div(heads.group, 8)
+        warps, splits = decode_tiling(head_tiles * rows, self.gpu.multiprocessors, heads.padded_dim)
+        # A block has a slot for its own row's partial result, and one for a long row's.
+        shape = (2 * rows * head_tiles * splits, 8, heads.padded_dim + 2)
+        self._kernel("attend_decode", WARPS=warps, MAX_SPLITS=MAX_SPLITS).launch(
+            (splits, head_tiles, rows),
+            32 * warps,
+            queries=self.queries,
+            cache=self.cache,
+            partials=self.queries.new_empty(shape, dtype=torch.float32),
+            arrivals=_arrivals(self.out.device, 1 << (rows * head_tiles).bit_length()),
+            prefix_partials=prefix_partials,
+            prefix_splits=0 if prefix_partials is None else prefix_partials.shape[2],
+            **self._arguments(),
+        )
+
+    def prefill(self) -> None:
+        tiles = ceil_div(self.batch.rows, TILE_ROWS) + 4  # blocks loop over any more
+        self._kernel("attend_prefill").launch(
+            (self.heads.queries, tiles, 1),
+            128,
+            queries=self.queries,
+            cache=self.cache,
+            tiles=self.batch.tiles,
+            **self._arguments(),
+        )
+
+    def prefill_on_hopper(self) -> None:
+        heads, cache, dim = self.heads, self.cache, self.heads.padded_dim
+        constants = hopper_constants(heads)
+        warpgroups, atoms = constants["WARPGROUPS"], dim // 64
+        query_axes = (
+            (64, 1, 64),
+            (self.batch.rows, heads.queries * dim, TILE_ROWS),
+            (heads.queries * atoms, 64, warpgroups * atoms),
+        )
+        # A box is one KV head of one block. It lands as [8 positions][key, value][atom].
+        extent = (len(cache) - 1) * cache.stride(0) + heads.kv * cache.stride(1)
+        cache_axes = (
+            (64, 1, 64),
+            (8, dim, 8),
+            (atoms, 64, atoms),
+            (2, BLOCK_TOKENS * dim, 2),
+            (extent // (8 * dim) - 2, 8 * dim, 2),
+        )
+        self._kernel("attend_prefill_hopper", **constants).launch(
+            (self.gpu.multiprocessors, 1, 1),
+            128 * (warpgroups + 1),
+            queries=tensor_map(self.queries, query_axes, swizzled=True),
+            cache=tensor_map(cache, cache_axes, swizzled=True),
+            tiles=self.batch.tiles,
+            **self._arguments(),
+        )
+
+    def _arguments(self) -> dict[str, Argument]:
+        batch, scoring = self.batch, self.scoring
+        return {
+            "out": self.out,
+            "counts": batch.counts,
+            "positions": batch.positions,
+            "tables": batch.tables,
+            "blocks": batch.blocks,
+            "scale": scoring.scale,
+            "cap": scoring.cap or 0.0,
+            "window": min(scoring.window or _NO_WINDOW, _NO_WINDOW),
+        }
+
+    def _kernel(self, name: str, **constants: int) -> Kernel:
+        constants |= cache_constants(self.cache, self.heads)
+        capped = self.scoring.cap is not None
+        return self.gpu.kernel(name, self.cache.dtype, CAPPED=capped, **constants)
+
+
+def decode_tiling(contexts: int, multiprocessors: int, dim: int) -> tuple[int, int]:
+    """Warps in a block and splits of a context, to make about one wave of blocks.
+
+    Half a wave is as quick when timed alone, but far slower between the Hopper gemms of a step.
+    """
+    resident_warps = 16 if dim <= 128 else 8
+    wave = resident_warps * multiprocessors
+    warps = 8 if dim <= 128 and 8 * contexts <= wave else 4
+    return warps, max(1, min(MAX_SPLITS, wave // (warps * contexts)))
+
+
+def hopper_constants(heads: Heads) -> dict[str, int]:
+    warpgroups = min(2, heads.group)
+    keys = 128 if heads.padded_dim <= 128 else 48  # three stages must fit beside the queries
+    ring_bytes = 3 * keys * 4 * heads.padded_dim
+    query_bytes = warpgroups * TILE_ROWS * 2 * heads.padded_dim
+    return {"WARPGROUPS": warpgroups, "KEYS": keys, "SHARED_BYTES": ring_bytes + query_bytes + 2048}
+
+
+@memoize
+def _arrivals(device: torch.device, count: int) -> torch.Tensor:
+    """Counters that each launch leaves at zero for the next."""
+    return torch.zeros(count, dtype=torch.int32, device=device)
+
+
+def attend_reference(
+    queries: torch.Tensor, cache: torch.Tensor, batch: Batch, heads: Heads, scoring: Scoring
+) -> torch.Tensor:
+    window = scoring.window or _NO_WINDOW
+    out = torch.zeros_like(queries)
+    for rows, start, table in batch.sequences():
+        count = rows.stop - rows.start
+        first_block = max(0, start - window + 1) // BLOCK_TOKENS
+        context = torch.arange(first_block * BLOCK_TOKENS, start + count, device=queries.device)
+        blocks = table[first_block : ceil_div(start + count, BLOCK_TOKENS)]
+        k, v = cache[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, : len(context)].float()
+        # The heads that share a KV head become more rows of it.
+        q = queries[rows].float().transpose(0, 1).reshape(heads.kv, -1, k.shape[-1])
+        distance = (context[-count:, None] - context).repeat(heads.group, 1)
+        visible = (distance >= 0) & (distance < window)
+        if scoring.cap is None:
+            mixed = scaled_dot_product_attention(
+                q[None], k[None], v[None], visible, scale=scoring.scale
+            )
+        else:
+            scores = torch.tanh(q @ k.mT * (scoring.scale / scoring.cap)) * scoring.cap
+            mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v
+        out[rows] = mixed.reshape(heads.queries, count, -1).transpose(0, 1)
+    return out[..., : heads.dim].flatten(1).contiguous()

@@ -1,0 +1,146 @@
+// Attention for sequences with one row in the step. Oldest GPU: sm_75.
+//
+// The grid is (splits of the context, head tiles, rows). A head tile is up to 8 query heads that
+// share a KV head, which is read once for all of them. The gemms are transposed, so that a cache
+// block's 16 keys are mma's rows and the heads its columns, and the cache goes straight to
+// registers. The WARPS take cache blocks in turn and merge in shared memory. Splits merge through
+// `partials`: the last to arrive, by the count in `arrivals`, writes the result.
+//
+// The first `long_decodes` rows are far longer than the rest. Each is split further, among the
+// blocks of the other rows, which turn to their own afterwards. So one grid suits any lengths.
+//
+// If `prefix_partials` is given, attend_shared_prefix has covered the first `shared_tokens`.
+#include "decode_softmax.cuh"
+
+constexpr int HEAD_TILES_PER_KV = (GROUP_HEADS + 7) / 8;
+constexpr int HEAD_TILES = KV_HEADS * HEAD_TILES_PER_KV;
+
+// A block's part of one row's context.
+struct Share {
+  int row, split, max_splits;
+  int first_slot;  // of the head tile's splits, in `partials`
+
+  __device__ static Share of_own_row() {
+    const int row = blockIdx.z, splits = gridDim.x;
+    return {row, int(blockIdx.x), splits, (row * HEAD_TILES + int(blockIdx.y)) * splits};
+  }
+
+  __device__ static Share of_long_row(int long_rows, int rows) {
+    const int row = blockIdx.z % long_rows, split = blockIdx.z / long_rows * gridDim.x + blockIdx.x;
+    const int splits = min(rows / long_rows * int(gridDim.x), MAX_SPLITS);
+    const int own_slots = gridDim.z * HEAD_TILES * gridDim.x;
+    return {row, split, splits, own_slots + (row * HEAD_TILES + int(blockIdx.y)) * splits};
+  }
+};
+
+// Whether this block is the last of `expected` to get here, and so may read what they all wrote.
+__device__ inline bool arrives_last(int* arrivals, int expected) {
+  __shared__ bool is_last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    is_last = atomicAdd(arrivals, 1) == expected - 1;
+    if (is_last) *arrivals = 0;
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
+}
+
+// Sixteen warps run together. With more, too few registers are left to load a cache block at once.
+KERNEL(32 * WARPS, DIM > 128 ? 1 : 16 / WARPS)
+attend_decode(u16* out, const u16* queries, const u16* cache, const Counts* counts,
+              const int* positions, const int* tables, const int* blocks, float* partials,
+              int* arrivals, const float* prefix_partials, int prefix_splits, float scale,
+              float cap, int window) {
+  auto attend = [&](const Share share) {
+    const int thread = opaque(threadIdx.x), warp = thread / 32, g = thread % 32 / 4, t = thread % 4;
+    const int kv_head = blockIdx.y / HEAD_TILES_PER_KV;
+    const int skipped = blockIdx.y % HEAD_TILES_PER_KV * 8;
+    const int first_head = kv_head * GROUP_HEADS + skipped, heads = min(8, GROUP_HEADS - skipped);
+    const int row = share.row, split = share.split;
+    const int last = positions[row];
+    const int first = prefix_partials ? counts->shared_tokens : max(0, last - window + 1);
+    const int* table = blocks + tables[row];
+    const int splits = min(share.max_splits, (last / BLOCK - first / BLOCK) / WARPS + 1);
+    if (row >= counts->decodes || split >= splits) return await_previous_kernel();
+
+    int index = first / BLOCK + split * WARPS + warp;
+    int block = table[min(index, last / BLOCK)];
+    await_previous_kernel();
+
+    Vector<u32, 4> q[CHUNKS];
+    const u16* query = queries + (i64(row) * HEADS + first_head + min(g, heads - 1)) * DIM;
+    UNROLL for (int c = 0; c < CHUNKS; ++c) q[c] = load_pairs(query + 32 * c + 8 * t);
+
+    DecodeSoftmax softmax;
+    while (index <= last / BLOCK) {
+      const int position = index * BLOCK + g;
+      Vector<u32, 4> k[2][CHUNKS], v[2][CHUNKS];
+      UNROLL for (int i = 0; i < 2; ++i) {
+        // Past the end lies another sequence's data, perhaps NaN: read the last key again.
+        const u16* key = cache + key_offset(block, kv_head, min(position + 8 * i, last)) + 8 * t;
+        UNROLL for (int c = 0; c < CHUNKS; ++c) {
+          k[i][c] = stream_pairs(key + 32 * c);
+          v[i][c] = stream_pairs(key + 32 * c + TO_VALUE);
+        }
+      }
+      index += splits * WARPS;
+      block = table[min(index, last / BLOCK)];
+
+      float scores[4] = {};
+      UNROLL for (int c = 0; c < CHUNKS; ++c)
+        UNROLL for (int i = 0; i < 4; i += 2) {
+          const u32 a[4] = {k[0][c][i], k[1][c][i], k[0][c][i + 1], k[1][c][i + 1]};
+          mma(scores, a, q[c][i], q[c][i + 1]);
+        }
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int at = position + i / 2 * 8;
+        scores[i] = first <= at && at <= last ? exponent(scores[i], scale, cap) : -INF;
+      }
+      softmax.add(scores, v);
+    }
+
+    __shared__ float from_warps[WARPS][8][PARTIAL];
+    softmax.save(from_warps[warp]);
+    __syncthreads();
+
+    auto partial = [&](int of_split, int head) {
+      return partials + (i64(share.first_slot + of_split) * 8 + head) * PARTIAL;
+    };
+    u16* tile_out = out + (i64(row) * HEADS + first_head) * HEAD_DIM;
+
+    for (int i = threadIdx.x; i < heads * HEAD_DIM; i += 32 * WARPS) {
+      const int head = i / HEAD_DIM, d = i % HEAD_DIM;
+      Merged merged;
+      UNROLL for (int w = 0; w < WARPS; ++w)
+        merged.add(from_warps[w][head][d], from_warps[w][head][DIM], from_warps[w][head][DIM + 1]);
+      if (prefix_partials && split == 0) {
+        const i64 first_split = (i64(row) * HEADS + first_head + head) * prefix_splits;
+        merged.add_all(prefix_partials + first_split * PARTIAL, prefix_splits, PARTIAL, d);
+      }
+      if (splits == 1) {
+        tile_out[i] = to_half(merged.value / merged.total);
+      } else {
+        float* mine = partial(split, head);
+        mine[d] = merged.value;
+        if (d == 0) mine[DIM] = merged.peak, mine[DIM + 1] = merged.total;
+      }
+    }
+    if (splits == 1 || !arrives_last(arrivals + row * HEAD_TILES + blockIdx.y, splits)) return;
+
+    for (int i = threadIdx.x; i < heads * HEAD_DIM; i += 32 * WARPS) {
+      Merged merged;
+      merged.add_all(partial(0, i / HEAD_DIM), splits, 8 * PARTIAL, i % HEAD_DIM);
+      tile_out[i] = to_half(merged.value / merged.total);
+    }
+  };
+
+  // A loop, so that the code above is compiled once.
+  _Pragma("unroll 1") for (bool helping = counts->long_decodes > 0;; helping = false) {
+    attend(helping ? Share::of_long_row(counts->long_decodes, counts->decodes)
+                   : Share::of_own_row());
+    if (!helping || blockIdx.z < counts->long_decodes) break;
+    __syncthreads();  // the shared memory is free again
+  }
+}

@@ -1,0 +1,56 @@
+"""Where a step's rows belong. `runtime/batch.cuh` is the kernels' view of the same."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+TILE_ROWS = 64
+
+
+class Counts(NamedTuple):
+    decodes: int  # sequences with one row in this step
+    prefills: int  # sequences with several
+    tiles: int
+    # The last two are hints that make decode attention faster.
+    shared_tokens: int = 0  # that all decodes have in common; a multiple of TILE_ROWS
+    long_decodes: int = 0  # how many of the first rows have far longer contexts than the rest
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's rows are first the decodes, then the prefills, then padding.
+
+    Whatever differs from step to step is in the int32 tensors, so a CUDA graph can be replayed.
+    Each cache group has a batch of its own, and these differ only in `tables`.
+    """
+
+    counts: torch.Tensor  # a `Counts`
+    positions: torch.Tensor  # [rows]: the place in its sequence, or -1 for padding
+    prefills: torch.Tensor  # (first row, rows) for each prefill
+    tiles: torch.Tensor  # (first row, rows, prefill) for each run of up to TILE_ROWS of a prefill
+    tables: torch.Tensor  # [rows]: where its sequence's block table starts in `blocks`
+    blocks: torch.Tensor  # every block table, one after another
+    max_decodes: int
+    has_prefill: bool
+    has_shared_prefix: bool = False
+
+    @property
+    def rows(self) -> int:
+        return len(self.positions)
+
+    def sequences(self) -> Iterator[tuple[slice, int, torch.Tensor]]:
+        """Each one's rows, first position and block table. This waits for the device."""
+        counts = Counts(*self.counts.tolist())
+        positions, tables = self.positions.tolist(), self.tables.tolist()
+        decodes = [(row, 1) for row in range(counts.decodes)]
+        prefills = self.prefills[: 2 * counts.prefills].view(-1, 2).tolist()
+        for row, count in decodes + prefills:
+            yield slice(row, row + count), positions[row], self.blocks[tables[row] :]
+
+
+def tiles_of(prefill: int, first_row: int, rows: int) -> Iterator[int]:
+    """One prefill's part of `Batch.tiles`."""
+    for done in range(0, rows, TILE_ROWS):
+        yield from (first_row + done, min(TILE_ROWS, rows - done), prefill)

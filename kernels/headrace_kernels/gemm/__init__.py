@@ -1,0 +1,1 @@
+"""Activations times weights, packed or dense."""

@@ -1,0 +1,90 @@
+// out = x * weights^T + bias, for packed or DENSE weights and few rows of x. Oldest GPU: sm_75.
+//
+// The weights are mma's A operand, so an m-tile is 16 outputs and an n-tile is 8 rows of x. A block
+// owns M_TILES x N_TILES of them over all inputs, so blocks never talk. Its WARPS divide the inputs
+// and add up in shared memory. Weights go from memory straight to registers, DEPTH tiles ahead of
+// their use; the first are fetched while the previous kernel still runs.
+// Scales multiply the float32 sums.
+#ifdef DENSE
+#include "dense.cuh"
+#else
+#include "packed.cuh"
+#endif
+
+constexpr int ROUNDS = (TILES + WARPS - 1) / WARPS;
+
+__device__ inline void accumulate(float (&sums)[M_TILES][N_TILES][4], const Tile (&tiles)[M_TILES],
+                                  const u16* x, const int (&starts)[N_TILES], int tile) {
+  Vector<u32, 4> b[N_TILES][2];
+  UNROLL for (int n = 0; n < N_TILES; ++n)
+    UNROLL for (int chunk = 0; chunk < 2; ++chunk)
+      b[n][chunk] = load_pairs(x + (starts[n] + 64 * tile) + 32 * chunk);
+
+  UNROLL for (int m = 0; m < M_TILES; ++m) {
+    u32 upper[2][4], lower[2][4];
+    UNROLL for (int chunk = 0; chunk < 2; ++chunk) {
+      tiles[m].decode(chunk, 0, upper[chunk]);
+      tiles[m].decode(chunk, 1, lower[chunk]);
+    }
+    UNROLL for (int n = 0; n < N_TILES; ++n)
+      UNROLL for (int part = 0; part < TILE_GROUPS; ++part) {
+        float unscaled[4] = {};
+        constexpr int STEPS = 4 / TILE_GROUPS;
+        UNROLL for (int step = STEPS * part; step < STEPS * (part + 1); ++step) {
+          const int c = step / 2, i = step % 2 * 2;
+          const u32 a[4] = {upper[c][i], lower[c][i], upper[c][i + 1], lower[c][i + 1]};
+          mma(unscaled, a, b[n][c][i], b[n][c][i + 1]);
+        }
+        UNROLL for (int i = 0; i < 4; ++i)
+          sums[m][n][i] += unscaled[i] * tiles[m].scale(part, i / 2);
+      }
+  }
+}
+
+// Registers are capped so that RESIDENT blocks fit on a multiprocessor together.
+KERNEL(32 * WARPS, RESIDENT)
+gemm(u16* out, const u16* x, const uint4* codes, const u32* scales, const u16* bias, int rows,
+     int outputs, int out_stride) {
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int first_row = blockIdx.x * N_TILES * 8, first_m = blockIdx.y * M_TILES;
+
+  auto tile_of = [&](int round) { return round * WARPS + warp; };
+  auto exists = [&](int round) { return TILES % WARPS ? tile_of(round) < TILES : round < ROUNDS; };
+  auto fetch = [&](Tile (&tiles)[M_TILES], int round) {
+    if (!exists(round)) return;
+    UNROLL for (int m = 0; m < M_TILES; ++m)
+      tiles[m].fetch(codes, scales, first_m + m, tile_of(round));
+  };
+
+  Tile ring[DEPTH][M_TILES];
+  UNROLL for (int i = 0; i < DEPTH; ++i) fetch(ring[i], i);
+  await_previous_kernel();
+
+  int starts[N_TILES];  // columns past the last row repeat it, and are not stored
+  UNROLL for (int n = 0; n < N_TILES; ++n)
+    starts[n] = min(first_row + 8 * n + g, rows - 1) * INPUTS + 8 * t;
+
+  float sums[M_TILES][N_TILES][4] = {};
+  _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round += DEPTH)
+    UNROLL for (int i = 0; i < DEPTH; ++i) {
+      if (exists(round + i)) accumulate(sums, ring[i], x, starts, tile_of(round + i));
+      if (ROUNDS > DEPTH) fetch(ring[i], round + i + DEPTH);
+    }
+
+  __shared__ float partial[WARPS][N_TILES * 8][16 + 4];  // padded against bank conflicts
+  UNROLL for (int m = 0; m < M_TILES; ++m) {
+    if (m) __syncthreads();
+    UNROLL for (int n = 0; n < N_TILES; ++n)
+      UNROLL for (int i = 0; i < 4; ++i)
+        partial[warp][8 * n + 2 * t + i % 2][g + i / 2 * 8] = sums[m][n][i];
+    __syncthreads();
+
+    for (int i = threadIdx.x; i < N_TILES * 8 * 16; i += 32 * WARPS) {
+      const int row = first_row + i / 16, output = (first_m + m) * 16 + i % 16;
+      if (row >= rows || output >= outputs) continue;
+      float sum = bias ? to_float(bias[output]) : 0.0f;
+      UNROLL for (int w = 0; w < WARPS; ++w) sum += partial[w][i / 16][i % 16];
+      out[i64(row) * out_stride + output] = to_half(sum);
+    }
+  }
+}

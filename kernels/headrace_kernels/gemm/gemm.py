@@ -1,0 +1,180 @@
+"""Activations times weights. The reference is torch's own gemm, with `Quantized.dense`."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from headrace_kernels import runtime
+from headrace_kernels.gemm import gemm_hopper
+from headrace_kernels.gemm.packing import Packed
+from headrace_kernels.runtime import Gpu, ceil_div, require
+from headrace_kernels.runtime.kernel import Kernel
+
+MAX_PACKED_ROWS = 128
+"""With more rows than this it pays to dequantize the weights and call cuBLAS."""
+
+DENSE_CAPABILITY = 90
+"""Older cards cannot start a kernel early, so their unquantized weights are left to cuBLAS."""
+
+_NARROW_OUTPUTS = 128
+MAX_NARROW_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How `gemm.cu` divides its work."""
+
+    n_tiles: int  # of 8 rows, in a block
+    m_tiles: int  # of 16 outputs, in a block
+    warps: int
+    depth: int  # how many tiles ahead a warp fetches
+    resident: int = 1  # blocks that must fit on a multiprocessor together
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {
+            "N_TILES": self.n_tiles,
+            "M_TILES": self.m_tiles,
+            "WARPS": self.warps,
+            "DEPTH": self.depth,
+            "RESIDENT": self.resident,
+        }
+
+
+# Fitted on an H100, inside whole steps.
+DENSE_TILINGS = (Tiling(1, 1, 16, 1, resident=2), Tiling(2, 1, 8, 1), Tiling(4, 2, 16, 1))
+MAX_DENSE_ROWS = 8 * DENSE_TILINGS[-1].n_tiles
+# A matrix with few outputs cannot fill the GPU, so only latency counts. Its blocks fetch as much
+# as they can hold while the previous kernel still runs.
+NARROW_TILING = Tiling(1, 1, 16, 4)
+
+
+def gemm(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    """out = x @ weight.T + bias. `out` may be some columns of a wider matrix."""
+    gpu, rows = runtime.gpu_of(x), len(x)
+    if gpu is None:
+        raise ValueError("packed weights need a GPU")
+    _require_operands(x, bias, out, weight.outputs, weight.inputs)
+
+    if weight.order is not None:
+        x = _gather(gpu, x, weight.order)
+    if gemm_hopper.suits(gpu, weight, rows, out):
+        gemm_hopper.gemm_hopper(gpu, x, weight, bias, out)
+    elif rows > MAX_PACKED_ROWS:
+        _torch_gemm(x, dequantize(gpu, weight, x.dtype), bias, out)
+    else:
+        words = weight.codes.shape[-1]
+        tiling = packed_tiling(
+            rows, weight.m_tiles, weight.padded_inputs, words, gpu.multiprocessors
+        )
+        kernel = gpu.kernel("gemm", x.dtype, **weight.constants, **tiling.constants)
+        _launch(kernel, tiling, weight.m_tiles, x, weight.codes, weight.scales, bias, out)
+
+
+def dense_gemm(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    """The same for a weight that is not quantized, on any device."""
+    gpu = runtime.gpu_of(x)
+    tiling = _dense_tiling(gpu, x, weight) if gpu else None
+    if gpu is None or tiling is None:
+        _torch_gemm(x, weight, bias, out)
+        return
+    outputs, inputs = weight.shape
+    _require_operands(x, bias, out, outputs, inputs)
+    kernel = gpu.kernel("gemm", x.dtype, DENSE=True, INPUTS=inputs, **tiling.constants)
+    _launch(kernel, tiling, outputs // 16, x, weight, None, bias, out)
+
+
+def dequantize(gpu: Gpu, weight: Packed, dtype: torch.dtype) -> torch.Tensor:
+    dense = weight.codes.new_empty(16 * weight.m_tiles, weight.padded_inputs, dtype=dtype)
+    grid = (ceil_div(weight.padded_inputs, 8 * 64), weight.m_tiles, 1)
+    kernel = gpu.kernel("dequantize", dtype, **weight.constants)
+    kernel.launch(grid, 256, dense=dense, codes=weight.codes, scales=weight.scales)
+    return dense[: weight.outputs]
+
+
+def _launch(
+    kernel: Kernel,
+    tiling: Tiling,
+    m_tiles: int,
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    rows, outputs = out.shape
+    grid = (ceil_div(rows, 8 * tiling.n_tiles), m_tiles // tiling.m_tiles, 1)
+    kernel.launch(
+        grid,
+        32 * tiling.warps,
+        out=out,
+        x=x,
+        codes=codes,
+        scales=scales,
+        bias=bias,
+        rows=rows,
+        outputs=outputs,
+        out_stride=out.stride(0),
+    )
+
+
+def _torch_gemm(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    if bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+
+
+def _require_operands(
+    x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, outputs: int, inputs: int
+) -> None:
+    rows = x.shape[0]
+    require(x, x.dtype, rows, inputs)
+    require(bias, x.dtype, outputs)
+    require(out, x.dtype, rows, outputs, strided=True)
+
+
+def _dense_tiling(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor) -> Tiling | None:
+    """None leaves the gemm to cuBLAS."""
+    rows, (outputs, inputs) = len(x), weight.shape
+    narrow = outputs <= _NARROW_OUTPUTS
+    max_rows = MAX_NARROW_ROWS if narrow else MAX_DENSE_ROWS
+    if gpu.capability < DENSE_CAPABILITY or not 0 < rows <= max_rows:
+        return None
+    halves = x.dtype == weight.dtype and x.dtype.itemsize == 2
+    in_vectors = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, weight))
+    in_tiles = outputs % 32 == 0 and inputs % 64 == 0
+    if not (halves and in_vectors and in_tiles):
+        return None
+    if narrow:
+        return NARROW_TILING
+    return next(tiling for tiling in DENSE_TILINGS if rows <= 8 * tiling.n_tiles)
+
+
+@cache
+def packed_tiling(rows: int, m_tiles: int, inputs: int, words: int, multiprocessors: int) -> Tiling:
+    """`words` is the number that hold eight codes."""
+    n_tiles = next((n for n in (1, 2, 4) if rows <= 8 * n), 8)
+    warps = 16 if inputs >= 2048 and n_tiles < 8 else 8
+    if n_tiles == 1:  # warps in flight count most, so 32 must run together
+        return Tiling(1, 1, warps, 4 // words, resident=32 // warps)
+    # Wide blocks read the activations less often, but there must be enough to fill the GPU.
+    blocks = m_tiles * ceil_div(rows, 8 * n_tiles)
+    if blocks < 1.4 * multiprocessors:
+        return Tiling(n_tiles, 1, warps, 2 // words)
+    if n_tiles == 2:
+        return Tiling(n_tiles, 2, warps, 2 // words)
+    return Tiling(n_tiles, 2, min(warps, 12), 1)  # more warps, or more depth, would spill registers
+
+
+def _gather(gpu: Gpu, x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    out = x.new_empty(len(x), len(order))
+    grid = (len(x), ceil_div(len(order), 1024), 1)
+    kernel = gpu.kernel("gather", x.dtype)
+    kernel.launch(grid, 256, out=out, x=x, order=order, width=x.shape[1], out_width=len(order))
+    return out

@@ -1,0 +1,157 @@
+// out = x * weights^T + bias, for 4-bit integer weights and many rows of x. Needs sm_90a.
+//
+// A block owns ROWS rows of x, and 64 outputs for each of its WARPGROUPS. TMA fills a ring of
+// STAGES, each with SLICE tiles of weights and the matching activations. A warpgroup dequantizes a
+// tile into registers, as wgmma's A operand, while its last tile is multiplied. The warps take
+// turns to refill the ring, so none is spent as a producer. A cluster of SPLITS blocks divides the
+// inputs (split-K), and adds up through its shared memory.
+#include "hopper.cuh"
+#include "packed.cuh"
+
+static_assert(KIND == INT4);
+constexpr int M_TILES = 4 * WARPGROUPS, OUTPUTS = 16 * M_TILES, THREADS = 128 * WARPGROUPS;
+constexpr int STEPS = (TILES + SLICE - 1) / SLICE;
+
+struct alignas(1024) Stage {
+  u16 x[SLICE][ROWS][64];
+  Vector<u32, 4> codes[M_TILES][SLICE * 4][8];  // swizzled, as x is
+  Vector<u32, 2> scales[M_TILES][SLICE_GROUPS][8];
+};
+constexpr int STAGE_BYTES = sizeof(Stage::x) + sizeof(Stage::codes) + sizeof(Stage::scales);
+
+struct Shared {
+  union {
+    Stage ring[STAGES];
+    float sums[ROWS][OUTPUTS + 4];  // padded against bank conflicts
+  };
+  Barrier full[STAGES], empty[STAGES];
+};
+
+// wgmma reads x in its true order, so a lane cannot use its own octets as `mma` does. It takes
+// pair t of each of the four octets in a chunk instead.
+__device__ inline void dequantize_tile(u32 (&a)[4][4], const Stage& stage, int step, int tile) {
+  const int m_tile = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  u32 offsets[TILE_GROUPS][2], scales[TILE_GROUPS][2], remainders[TILE_GROUPS][2];
+  UNROLL for (int part = 0; part < TILE_GROUPS; ++part) {
+    constexpr bool ALIGNED = 64 * SLICE % GROUP == 0 || GROUP % (64 * SLICE) == 0;
+    const u32 first = ALIGNED ? 0 : 64 * SLICE * step;
+    const int group = (first + 64 * tile + 32 * part) / GROUP - first / GROUP;
+    const auto words = stage.scales[m_tile][group][g];
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const float scale = __uint_as_float(words[lower] & ~0xffu);
+      offsets[part][lower] = (words[lower] & 0xff) * BOTH + (BASE | SIGNS);
+      scales[part][lower] = to_pair(scale, scale);
+      remainders[part][lower] = BOTH * to_half(scale - to_float(scales[part][lower]));
+    }
+  }
+  const int line = 4 * tile + g / 2;
+  UNROLL for (int octet = 0; octet < 4; ++octet) {
+    const auto words = stage.codes[m_tile][line][(g % 2 * 4 + octet) ^ line % 8];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int chunk = i / 2, lower = i % 2;
+      const u32 biased = and_or(words[i] >> 4 * t, BOTH * 0xf, BASE);
+      const u32 centred = fma_pair(biased, ONES, offsets[chunk % TILE_GROUPS][lower]);
+      const u32 rest =
+          HALF_SCALES ? SIGNS : fma_pair(centred, remainders[chunk % TILE_GROUPS][lower], SIGNS);
+      a[2 * chunk + octet / 2][octet % 2 * 2 + lower] =
+          fma_pair(centred, scales[chunk % TILE_GROUPS][lower], rest);
+    }
+  }
+}
+
+__device__ inline void write_out(u16* out, const Shared& shared, const u16* bias, int first_row,
+                                 int rows, int first_output, int outputs, int out_stride) {
+  const int column = threadIdx.x % (OUTPUTS / 4) * 4, output = first_output + column;
+  if (output >= outputs) return;
+  const auto biases = bias ? load<4>(bias + output) : Vector<u16, 4>{};
+  constexpr int AT_ONCE = THREADS / (OUTPUTS / 4);
+  _Pragma("unroll 4") for (int row = threadIdx.x / (OUTPUTS / 4) * SPLITS + blockIdx.x;
+                           row < min(ROWS, rows - first_row); row += AT_ONCE * SPLITS) {
+    Vector<float, 4> parts[SPLITS];
+    const float* own = &shared.sums[row][column];
+    UNROLL for (int s = 0; s < SPLITS; ++s)
+      parts[s] = SPLITS > 1 ? load_from_block(own, s) : load<4>(own);
+    Vector<u16, 4> result;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      float sum = to_float(biases[i]);
+      UNROLL for (int s = 0; s < SPLITS; ++s) sum += parts[s][i];
+      result[i] = to_half(sum);
+    }
+    store(out + i64(first_row + row) * out_stride + output, result);
+  }
+}
+
+KERNEL(THREADS, RESIDENT) __cluster_dims__(SPLITS, 1, 1)
+gemm_hopper(TENSOR_MAP x, TENSOR_MAP codes, TENSOR_MAP scales, u16* out, const u16* bias,
+            int rows, int outputs, int out_stride) {
+  Shared& shared = dynamic_shared<Shared>();
+  // Many rows are taken in sweeps across the outputs, so that a sweep's part of x stays in cache.
+  const int across = (outputs + OUTPUTS - 1) / OUTPUTS;
+  const int first_m_tile = blockIdx.z % across * M_TILES;
+  const int first_row = (blockIdx.z / across * gridDim.y + blockIdx.y) * ROWS;
+  if (first_row >= rows) return await_previous_kernel();
+  const int first_step = blockIdx.x * STEPS / SPLITS;
+  const int steps = (blockIdx.x + 1) * STEPS / SPLITS - first_step;
+
+  auto fetch_weights = [&](int i) {
+    Stage& stage = shared.ring[i % STAGES];
+    Barrier& full = shared.full[i % STAGES];
+    const int tile = (first_step + i) * SLICE;
+    full.arrive_expecting(STAGE_BYTES);
+    tma_load_3d(stage.codes, codes, full, 0, 4 * tile, first_m_tile);
+    tma_load_3d(stage.scales, scales, full, 0, 64 * tile / GROUP, first_m_tile);
+  };
+  auto fetch_x = [&](int i) {
+    tma_load_3d(shared.ring[i % STAGES].x, x, shared.full[i % STAGES], 0, first_row,
+             (first_step + i) * SLICE);
+  };
+
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < STAGES; ++i) {
+      shared.full[i].init(1);
+      shared.empty[i].init(M_TILES);
+    }
+    fence_async_proxy();
+    for (int i = 0; i < min(STAGES, steps); ++i) fetch_weights(i);
+  }
+  __syncthreads();
+  await_previous_kernel();
+  if (threadIdx.x == 0)
+    for (int i = 0; i < min(STAGES, steps); ++i) fetch_x(i);
+
+  float sums[ROWS / 8][4] = {};
+  u32 a[2][4][4];
+  fence_registers(sums);
+  for (int i = 0; i < steps; ++i) {
+    const Stage& stage = shared.ring[i % STAGES];
+    shared.full[i % STAGES].wait(i / STAGES);
+    UNROLL for (int tile = 0; tile < SLICE; ++tile) {
+      dequantize_tile(a[tile % 2], stage, first_step + i, tile);
+      fence_registers(a[tile % 2]);
+      wgmma_fence();
+      UNROLL for (int k = 0; k < 4; ++k)
+        wgmma(sums, a[tile % 2][k], wgmma_descriptor(&stage.x[tile][0][16 * k], 1024));
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (tile == 0 && i > 0 && threadIdx.x % 32 == 0) shared.empty[(i - 1) % STAGES].arrive();
+    }
+    const int next = i - 1 + STAGES;
+    if (i > 0 && next < steps && threadIdx.x == i % M_TILES * 32) {
+      shared.empty[next % STAGES].wait((i - 1) / STAGES);
+      fetch_weights(next);
+      fetch_x(next);
+    }
+    __syncwarp();
+  }
+  wgmma_wait();
+  fence_registers(sums);
+
+  __syncthreads();
+  const int output = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  UNROLL for (int j = 0; j < ROWS / 8; ++j)
+    UNROLL for (int i = 0; i < 4; ++i)
+      shared.sums[8 * j + 2 * t + i % 2][output + i / 2 * 8] = sums[j][i];
+  SPLITS > 1 ? sync_cluster() : __syncthreads();
+  write_out(out, shared, bias, first_row, rows, 16 * first_m_tile, outputs, out_stride);
+  if (SPLITS > 1) sync_cluster();  // the others may still be reading this block's memory
+}

@@ -1,0 +1,100 @@
+"""Repacking a quantized matrix, once, into the layout that `packed.cuh` describes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad
+
+from headrace_kernels.gemm.quantized import Kind, Quantized
+from headrace_kernels.runtime import ceil_div, round_up
+
+OUTPUT_MULTIPLE = 64  # the most that a block of the gemm kernel owns
+
+# The order of an octet's codes in memory, chosen so that decoding yields neighbours as a pair.
+_CODE_ORDER = {
+    Kind.INT4: [0, 2, 4, 6, 1, 3, 5, 7],
+    Kind.CODEBOOK: [0, 1, 2, 3, 4, 5, 6, 7],
+    Kind.INT8: [0, 2, 1, 3, 4, 6, 5, 7],
+    Kind.FP8: [0, 2, 1, 3, 4, 6, 5, 7],
+}
+
+
+@dataclass(frozen=True)
+class Packed:
+    codes: torch.Tensor
+    scales: torch.Tensor
+    order: torch.Tensor | None  # the input that each packed column takes; -1 is padding
+    outputs: int
+    inputs: int
+    padded_inputs: int
+    constants: dict[str, int | str]  # for packed.cuh
+
+    @property
+    def m_tiles(self) -> int:
+        """Tiles of 16 outputs."""
+        return self.codes.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in (self.codes, self.scales, self.order) if t is not None)
+
+
+def pack(weight: Quantized, dtype: torch.dtype) -> Packed:
+    """Any shape and grouping will do: inputs are sorted by group, and groups are padded."""
+    outputs, inputs = weight.shape
+    group, columns = _columns(weight.groups)
+    padded_inputs = round_up(int(columns.max()) + 1, 64)
+    in_order = torch.arange(inputs, device=columns.device)
+
+    codes, order = weight.codes, None
+    if padded_inputs != inputs or not torch.equal(columns, in_order):
+        order = columns.new_full((padded_inputs,), -1).index_put_((columns,), in_order).int()
+        codes = codes[:, order.clamp(min=0)]  # padding meets zeros, so any code will do
+
+    spare_outputs = round_up(outputs, OUTPUT_MULTIPLE) - outputs
+    spare_groups = ceil_div(padded_inputs, group) - weight.scales.shape[1]
+    scales = (weight.scales.contiguous().view(torch.int32) + 0x80) & ~0xFF | weight.zeros.int()
+    scales = pad(scales, (0, spare_groups, 0, spare_outputs))
+    table = torch.tensor(weight.codebook or [0.0], dtype=dtype).view(torch.uint16).tolist()
+    return Packed(
+        codes=_tiles(pad(codes, (0, 0, 0, spare_outputs)), weight.kind),
+        scales=scales.unflatten(0, (-1, 2, 8)).permute(0, 3, 2, 1).contiguous(),
+        order=order,
+        outputs=outputs,
+        inputs=inputs,
+        padded_inputs=padded_inputs,
+        constants={
+            "KIND": weight.kind.name,
+            "INPUTS": padded_inputs,
+            "GROUP": group,
+            "HALF_SCALES": torch.equal(weight.scales.to(dtype).float(), weight.scales),
+            "TABLE": ",".join(map(str, table)),
+        },
+    )
+
+
+def _columns(groups: torch.Tensor) -> tuple[int, torch.Tensor]:
+    """The size of a padded group, and the packed column of each input."""
+    sizes = torch.bincount(groups)
+    group = round_up(int(sizes.max()), 64 if len(sizes) == 1 else 32)
+    sorted_place = groups.argsort(stable=True).argsort()
+    starts = sizes.cumsum(0) - sizes
+    return group, groups * group + sorted_place - starts[groups]
+
+
+def _tiles(codes: torch.Tensor, kind: Kind) -> torch.Tensor:
+    octets = codes.unflatten(1, (-1, 8))[..., _CODE_ORDER[kind]]
+    if kind.bits == 4:
+        octets = octets[..., 0::2] | octets[..., 1::2] << 4
+    words: torch.Tensor = octets.contiguous().view(torch.int32)
+    m_tile, lower, g, tile, chunk, t, word = range(7)
+    words = words.view(len(codes) // 16, 2, 8, -1, 2, 4, kind.bits // 4)
+    if kind.bits == 4:
+        return words.permute(m_tile, tile, g, t, chunk, lower, word).contiguous()
+    return words.permute(m_tile, tile, chunk, g, t, lower, word).contiguous()
+
+
+def packed_bytes(kind: Kind, outputs: int, inputs: int, groups: int) -> int:
+    """The size that `pack` will give a matrix whose groups are of one size, but for the last."""
+    padded_inputs = round_up(max(inputs, 32 * groups), 64)
+    return round_up(outputs, OUTPUT_MULTIPLE) * (padded_inputs * kind.bits // 8 + 4 * groups)

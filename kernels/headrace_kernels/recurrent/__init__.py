@@ -1,0 +1,1 @@
+"""The gated delta net, whose cache is a state of fixed size."""

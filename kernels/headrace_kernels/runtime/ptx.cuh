@@ -1,0 +1,173 @@
+// Every line of inline PTX, one small function an instruction. Oldest GPU: sm_75.
+//
+// A "half" is a float16, or a bfloat16 when BF16 is 1. A "pair" is two halves in one register,
+// the first in the low bits. In fragment layouts a lane is (g, t) = (lane / 4, lane % 4).
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+#if BF16
+#define HALF "bf16"
+#else
+#define HALF "f16"
+#endif
+
+__device__ inline float to_float(u16 half) {
+#if BF16
+  return __uint_as_float(u32(half) << 16);
+#else
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+#endif
+}
+
+__device__ inline u16 to_half(float value) {
+  u16 half;
+  asm("cvt.rn." HALF ".f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+
+__device__ inline u32 to_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+#else
+  return to_half(first) | u32(to_half(second)) << 16;
+#endif
+}
+
+__device__ inline u32 fma_pair(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn." HALF "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// (value & mask) | bits. The compiler spends two instructions on this when both are constants.
+__device__ inline u32 and_or(u32 value, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
+// Byte i of the result is byte (selector >> 4i) & 7 of high:low. Bit 3 of each nibble must be 0.
+__device__ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+__device__ inline float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// sum[16x8] += a[16x16] * b[16x8].
+//   a:   (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8), each a pair along the row
+//   b:   (2t, g), (2t + 8, g), each a pair down the column
+//   sum: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+__device__ inline void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
+#endif
+}
+
+// Transposes the 8x8 matrix of which lane (g, t) holds the pair at (g, 2t).
+__device__ inline u32 transpose(u32 pair) {
+  u32 result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+// Loads four 8x8 matrices from shared memory. Lane 8i + r names row r of matrix i.
+__device__ inline void ldmatrix(u32 (&m)[4], const u16* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+__device__ inline void ldmatrix_transposed(u32 (&m)[4], const u16* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Loads constant data that is read once, leaving the L1 cache to data that is not.
+__device__ inline uint4 load_once(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+
+// Loads data that the caches should give up first, and has L2 fetch the bytes around it as well.
+__device__ inline uint4 load_streaming(const uint4* source) {
+#if __CUDA_ARCH__ >= 800
+#define AROUND "256B"
+#else
+#define AROUND "128B"
+#endif
+  uint4 v;
+  asm volatile("ld.global.cs.L2::" AROUND ".v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+
+// Loads what another block of this launch wrote, past the L1 cache.
+__device__ inline float load_fresh(const float* source) {
+  float value;
+  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(source) : "memory");
+  return value;
+}
+
+// Starts a copy of 16 bytes to shared memory. Before sm_80 it is an ordinary copy.
+__device__ inline void cp_async(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               :
+               : "r"(shared_address(shared)), "l"(global)
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
+#endif
+}
+
+__device__ inline void cp_async_wait() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Programmatic dependent launch, from sm_90: a kernel starts while the one before it still runs.
+// Every kernel calls this, even in a block with nothing to do, so that the order is transitive.
+// Before the call it may write nothing, and read only what no kernel of this forward pass has
+// written: weights, the step's layout, and the recurrent state that an earlier step left.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -1,0 +1,89 @@
+"""A model that checks every cache entry that a real one would read."""
+
+from types import SimpleNamespace
+
+from harness.cheap_worker import VOCAB, fold, letter
+from headrace_workers.cache.layout import CacheLayout
+from headrace_workers.cache.specs import BLOCK_TOKENS, Paged, Recurrent
+from headrace_workers.engine.core import BatchingEngine
+from headrace_workers.engine.interface import Limits
+from headrace_workers.engine.plan import Results
+
+FULL, WINDOW, STATE = Paged(1, 32), Paged(1, 32, window=20), Recurrent(3000)
+LAYOUTS = {
+    name: CacheLayout.of(specs, itemsize=2)
+    for name, specs in {
+        "plain": [FULL],
+        "window": [WINDOW],
+        "window of one": [Paged(1, 32, window=1), FULL],
+        "window and plain": [WINDOW, WINDOW, FULL],
+        "hybrid": [STATE, FULL],
+        "hybrid with a window": [STATE, WINDOW, FULL],
+        "recurrent": [STATE],
+    }.items()
+}
+
+
+class AuditingRunner:
+    """Each entry holds the salt and the checksum of the tokens so far.
+
+    A request's seed stands in for its salt, which a plan does not carry.
+    """
+
+    def __init__(self, layout, blocks):
+        self._layout = layout
+        self._blocks = [[None] * BLOCK_TOKENS for _ in range(blocks)]
+        self._tokens, self._seeds = {}, {}
+
+    def launch(self, plan):
+        for sources, targets in plan.copies:
+            assert not set(sources) & set(targets)
+            for source, target in zip(sources, targets, strict=True):
+                self._blocks[target] = self._blocks[source][:]
+        for admission in plan.admissions:
+            self._tokens[admission.slot] = list(admission.tokens)
+            self._seeds[admission.slot] = admission.sampling.seed
+
+        # As in a real layer, all rows are stored before any is read.
+        checksums = {chunk.slot: self._store(chunk) for chunk in plan.chunks}
+        results = Results({})
+        for chunk in plan.chunks:
+            self._check(chunk, checksums[chunk.slot])
+            if chunk.draws:
+                results.tokens[chunk.slot] = [letter(checksums[chunk.slot][-1])]
+                self._tokens[chunk.slot] += results.tokens[chunk.slot]
+        return SimpleNamespace(draw=lambda masks: None, wait=lambda: results)
+
+    def _store(self, chunk):
+        tokens, checksums = self._tokens[chunk.slot], [0]
+        assert list(chunk.tokens) in (tokens[chunk.start : chunk.end], [])
+        for token in tokens[: chunk.end]:
+            checksums.append(fold(checksums[-1], token))
+        for group in range(len(self._layout.windows)):
+            for position in range(chunk.start, chunk.end):
+                block, entry = self._find(chunk, group, position, checksums)
+                block[position % BLOCK_TOKENS] = entry
+        return checksums
+
+    def _check(self, chunk, checksums):
+        for group, window in enumerate(self._layout.windows):
+            for position in range(max(0, chunk.start - window + 1) if window else 0, chunk.end):
+                block, entry = self._find(chunk, group, position, checksums)
+                assert block[position % BLOCK_TOKENS] == entry
+        states = chunk.tables[-1] if self._layout.state_blocks else ()
+        assert len(states) == self._layout.state_blocks
+        for index, block in enumerate(states):
+            state = "state", index, self._seeds[chunk.slot]
+            assert not chunk.start or self._blocks[block] == [state, checksums[chunk.start]] * 8
+            self._blocks[block] = [state, checksums[-1]] * 8
+
+    def _find(self, chunk, group, position, checksums):
+        block = chunk.tables[group][position // BLOCK_TOKENS]
+        assert block >= 0
+        return self._blocks[block], (group, self._seeds[chunk.slot], checksums[position + 1])
+
+
+def audited_engine(kind="plain", blocks=64, slots=8, step_tokens=64, context=1024):
+    layout = LAYOUTS[kind]
+    limits = Limits(context, slots, step_tokens, VOCAB, recurrent=layout.state_blocks > 0)
+    return BatchingEngine(AuditingRunner(layout, blocks), limits, layout, blocks)

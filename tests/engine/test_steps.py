@@ -1,0 +1,165 @@
+"""From a plan to rows: their order, padding for graphs, the shared prefix, and several draws."""
+
+import pickle
+from array import array
+
+import pytest
+import torch
+
+from headrace_workers.engine.graphs import graph_shapes, padded_shape
+from headrace_workers.engine.interface import Limits, Request, Sampling
+from headrace_workers.engine.plan import Admission, Chunk, Masks, Plan
+from headrace_workers.engine.staging import Arrangement, Staging, StepShape
+from tests.cache.audit import LAYOUTS
+from tests.support.models import HYBRID, TINY, WINDOWED, generate, run, small_engine
+
+
+def chunk(start, end, *tables, slot=0, tokens=None):
+    tokens = array("i", range(start, end) if tokens is None else tokens)
+    return Chunk(slot, start, end, tokens, tuple(array("i", table) for table in tables or [[slot]]))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected", "long_decodes"),
+    [
+        ([(0, 50)], [50], 0),
+        ([(9, 10), (0, 9000), (899, 900), (19, 20)], [10, 900, 20, 9000], 0),
+        ([(4999, 5000), (7999, 8000)], [5000, 8000], 0),
+        ([(0, 70), (9, 10), (19, 20), (4999, 5000), (29, 30)], [5000, 10, 20, 30, 70], 1),
+    ],
+)
+def test_long_decodes_lead_and_prefills_follow(given, expected, long_decodes):
+    step = Arrangement.of([chunk(*pair) for pair in given], LAYOUTS["plain"])
+    assert [c.end for c in (*step.decodes, *step.prefills)] == expected
+    assert step.long_decodes == long_decodes
+
+
+def sharing(*shared_blocks):
+    """Decodes at position 4000, each of which has that many of the same first blocks."""
+    tables = (
+        [*range(n), *range(1000 * i + n, 1000 * i + 251)] for i, n in enumerate(shared_blocks, 1)
+    )
+    return [chunk(4000, 4001, table) for table in tables]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "tokens"),
+    [
+        (sharing(*[200] * 8), 3200),
+        (sharing(*[200] * 4, 150, *[200] * 4), 2368),  # the least, in whole tiles
+        (sharing(*[200] * 4, 0, *[200] * 4), 0),
+        (sharing(*[200] * 7), 0),  # too few rows
+        (sharing(*[90] * 8), 0),  # too little to save
+        ([*sharing(*[200] * 8), chunk(0, 30, [9000, 9001])], 3200),  # a prefill has no say
+        ([*sharing(*[200] * 8), chunk(2000, 2001, range(200))], 1984),  # never past a position
+    ],
+)
+def test_the_prefix_that_is_read_once(chunks, tokens):
+    step = Arrangement.of(chunks, LAYOUTS["plain"])
+    assert (step.shared_tokens, step.shape.has_shared_prefix) == (tokens, tokens > 0)
+
+
+def test_windows_and_states_have_no_say_in_the_shared_prefix():
+    chunks = [
+        c._replace(tables=(array("i", [i] * 251), *c.tables, array("i", [i, i])))
+        for i, c in enumerate(sharing(*[200] * 8))
+    ]
+    assert Arrangement.of(chunks, LAYOUTS["hybrid with a window"]).shared_tokens == 3200
+    assert Arrangement.of(chunks, LAYOUTS["window"]).shared_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("slots", "tokens"), [(256, 8192), (64, 2048), (5, 20), (300, 100), (1, 1)]
+)
+def test_every_small_step_has_a_graph_that_holds_it(slots, tokens):
+    captured = graph_shapes(Limits(4096, slots, tokens, 512))
+    shapes = [StepShape(n, n, False, n >= 8 and n % 2) for n in range(1, min(slots, tokens) + 1)]
+    shapes += [StepShape(n, min(n - 2, slots - 1), True) for n in range(2, min(tokens, 512) + 1)]
+    for shape in shapes:
+        padded = padded_shape(shape, captured)
+        assert shape.rows <= padded.rows <= max(32, 2 * shape.rows)
+        assert shape.max_decodes <= padded.max_decodes
+        assert (padded.has_prefill, padded.has_shared_prefix) == (
+            shape.has_prefill,
+            shape.has_shared_prefix,
+        )
+    assert padded_shape(StepShape(513, 0, True), captured) is None
+
+
+def test_padding_rows_belong_to_no_sequence():
+    layout, shape = LAYOUTS["hybrid"], StepShape(80, 8, True)
+    buffer = Staging(Limits(128, 8, 128, 512), layout, 128, torch.device("cpu"))
+    tokens, (paged, states) = buffer.view(shape)
+    buffer.fill(Arrangement.of([chunk(0, 80, range(5), [5, 6])], layout), shape)
+    chunks = [chunk(3, 73, range(5), [5, 6]), chunk(17, 18, [7, 8], [9, 10], slot=3, tokens=[])]
+    buffer.fill(Arrangement.of(chunks, layout), shape)
+
+    assert tokens.tolist() == [512 + 3, *range(3, 73), *[0] * 9]
+    assert paged.positions.tolist() == [17, *range(3, 73), *[-1] * 9]
+    assert paged.tiles[:7].tolist() == [1, 64, 0, 65, 6, 0, 0]
+    for batch, blocks in ((paged, [[7, 8], [0, 1]]), (states, [[9, 10], [5, 6]])):
+        found = [(rows, start, table[:2].tolist()) for rows, start, table in batch.sequences()]
+        assert found == [(slice(0, 1), 17, blocks[0]), (slice(1, 71), 3, blocks[1])]
+
+
+class EagerGraphs:
+    """Runs each padded shape afresh, where a GPU would replay it."""
+
+    def __init__(self):
+        self.captured, self.replayed = {}, set()
+
+    def capture(self, shape, forward):
+        forward(shape)
+        self.captured[shape] = forward
+
+    def replay(self, shape):
+        self.replayed.add(shape)
+        return self.captured[shape](shape)
+
+
+@pytest.mark.parametrize("folder", [TINY, WINDOWED, HYBRID], ids=lambda path: path.name)
+def test_padded_steps_give_the_same_tokens(folder):
+    prompts = [list(range(10 * n, 17 * n + 1)) for n in range(1, 6)]
+    expected = generate(small_engine(folder, step_tokens=50), prompts, 10)
+    engine, graphs = small_engine(folder, step_tokens=50), EagerGraphs()
+    engine._runner._graphs = graphs
+    for shape in graph_shapes(engine.limits):
+        engine._runner.capture(shape)
+    assert generate(engine, prompts, 10) == expected
+    assert {StepShape(8, 8, False), StepShape(64, 8, True)} <= graphs.replayed
+
+
+def test_a_plan_is_plain_data_that_never_changes(monkeypatch):
+    engine, plans = small_engine(HYBRID), []
+    launch = engine._runner.launch
+
+    def recording(plan):
+        plans.append((plan, pickle.dumps(plan)))
+        return launch(plan)
+
+    monkeypatch.setattr(engine._runner, "launch", recording)
+    run(engine, *(Request(name, list(range(40)), 20, logprobs=1) for name in "ab"))
+    assert any(plan.copies for plan, _ in plans)
+    for plan, pickled in plans:
+        assert pickle.loads(pickled) == plan
+        assert b"Sequence" not in pickled
+
+
+@pytest.mark.parametrize("folder", [TINY, HYBRID], ids=lambda path: path.name)
+def test_a_chunk_can_draw_at_several_positions(folder):
+    """What verifying a draft needs: the same draws as one step each would have made."""
+    prompt, sampling = list(range(40, 60)), Sampling(1.5, frequency_penalty=2.0, seed=3)
+    engine = small_engine(folder)
+    [outputs] = run(engine, Request("one", prompt, 4, sampling, logprobs=0))
+    answer, layout = [output.tokens[0] for output in outputs], engine._runner._layout
+
+    tables = [[0, 1], range(2, 2 + layout.state_blocks)][: layout.tables]
+    drafted = chunk(0, 23, *tables, tokens=prompt + answer[:3])._replace(draws=4, logprobs=0)
+    step = engine._runner.launch(
+        Plan((drafted,), (Admission(0, sampling, array("i", prompt), 20),))
+    )
+    step.draw(Masks())
+    results = step.wait()
+    assert results.tokens == {0: answer}
+    chosen = [output.logprobs[0].chosen for output in outputs]
+    assert [entry.chosen for entry in results.logprobs[0]] == pytest.approx(chosen, abs=1e-4)

@@ -1,0 +1,92 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from harness.paged import scattered_batch
+from headrace_kernels.recurrent.delta_net import DeltaWeights, delta_net, delta_net_reference
+from headrace_kernels.recurrent.state import RING, DeltaHeads, StateCache
+from tests.kernels.support import assert_close, needs_gpu
+
+SMALL = DeltaHeads(keys=1, values=2, dim=32, conv_width=4)
+
+
+def check(steps, heads, dtype, planes=3, slice_words=768, rate=0.1, alike=0.0):
+    """Each step gives the rows of every sequence. The kernels and the reference keep own pools."""
+    first_word = 1000
+    table_blocks = -(-(first_word + heads.state_words + 500) // (planes * slice_words))
+    tables = torch.randperm(len(steps[0]) * table_blocks).int().view(-1, table_blocks)
+    # NaN stands for what another sequence left behind.
+    caches = [
+        StateCache(torch.full((planes, tables.numel(), slice_words), torch.nan), first_word)
+        for _ in range(2)
+    ]
+    weights = DeltaWeights(
+        torch.randn(heads.conv_width, heads.channels) / 2,
+        rate * (2 * torch.randn(heads.values)).exp(),
+        torch.randn(heads.values),
+    )
+    lengths, common = [0] * len(tables), alike * torch.randn(heads.channels + 8)
+    for step in steps:
+        order = sorted((i for i, rows in enumerate(step) if rows), key=lambda i: step[i] > 1)
+        batch = scattered_batch(
+            [(lengths[i], step[i]) for i in order], 2, table_blocks=table_blocks
+        )
+        batch = replace(batch, blocks=tables[order].flatten())
+        qkv = (torch.randn(batch.rows, heads.channels + 8) + common).to(dtype)[:, :-8]
+        gates = torch.randn(batch.rows, 2 * heads.values).to(dtype)
+
+        found = delta_net(qkv, gates, caches[0], batch, heads, weights)
+        expected = delta_net_reference(qkv.float(), gates, caches[1], batch, heads, weights)
+        assert_close(found[:-2], expected[:-2], roundings=8)
+        for i in order:
+            lengths[i] += step[i]
+            with (
+                caches[0].opened(tables[i], heads) as ours,
+                caches[1].opened(tables[i], heads) as theirs,
+            ):
+                assert_close(
+                    ours.folded(lengths[i]).to(dtype), theirs.folded(lengths[i]), roundings=8
+                )
+
+    for table in tables:
+        words = caches[0].pool[:, table].transpose(0, 1).flatten()
+        assert words[:first_word].isnan().all(), "wrote in the layer before"
+        assert words[first_word + heads.state_words :].isnan().all(), "wrote in the layer after"
+
+
+@pytest.mark.parametrize(
+    "heads", [SMALL, DeltaHeads(2, 2, 64, 2), DeltaHeads(1, 3, 128, 4)], ids=str
+)
+def test_prefills_and_decodes_in_any_order(heads, dtype):
+    check([(1, 2, 70), (1, 1, 1), (33, 1, 2), (1, 5, 1)], heads, dtype)
+
+
+def test_decoding_through_several_folds(device):
+    check([(1, 5), *[(1, 1)] * (2 * RING + 3), (3, 32)], SMALL, torch.float16)
+
+
+def test_a_prefill_after_every_filling_of_the_ring(device):
+    decodes = [[int(step <= i) for i in range(RING + 1)] for step in range(RING + 1)]
+    check([*decodes, [2] * (RING + 1), [1] * (RING + 1)], SMALL, torch.float16)
+
+
+def test_more_prefills_than_blocks(device):
+    check([[2 + i % 3 for i in range(20)], [1] * 20], SMALL, torch.float16)
+
+
+@pytest.mark.parametrize("rate", [1e-4, 100.0], ids=["hardly", "at once"])
+def test_a_state_that_decays(rate, device):
+    check([(64, 97), (1, 1), (1, 1)], SMALL, torch.float16, rate=rate)
+
+
+def test_keys_that_are_nearly_alike(device):
+    """A repeated token makes a chunk's triangular system as ill-conditioned as it gets."""
+    check([(100,), (1,)], SMALL, torch.float16, rate=1e-4, alike=10.0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("sequences", [1, 7])
+def test_real_shapes(sequences, dtype):
+    steps = [[700 // sequences + i for i in range(sequences)], *[[1] * sequences] * (RING + 1)]
+    check([*steps, [40] * sequences], DeltaHeads(16, 48, 128, 4), dtype, 16, 16384)

@@ -1,0 +1,102 @@
+"""Every kernel compiles for every kind of card, and keeps its values in registers there.
+
+Local memory can cost several times the speed, and no test of the numbers would notice.
+"""
+
+from itertools import product
+
+import pytest
+
+from headrace_kernels.attention.attend import MAX_SPLITS, decode_tiling, hopper_constants
+from headrace_kernels.attention.paged import Heads
+from headrace_kernels.gemm.gemm import DENSE_TILINGS, NARROW_TILING, packed_tiling
+from headrace_kernels.gemm.gemm_hopper import constants_of, every_tiling
+from headrace_kernels.gemm.quantized import Kind
+from headrace_kernels.recurrent.delta_net import decode_constants, state_constants
+from headrace_kernels.recurrent.state import DeltaHeads
+from headrace_kernels.runtime.compiler import Variant, sources
+from headrace_kernels.runtime.resources import resources_of
+
+TARGETS = {"sm_75": 75, "sm_80": 80, "sm_86": 86, "sm_89": 89, "sm_90a": 90, "sm_120": 120}
+ATTENTION = [Heads(32, 8, 64), Heads(32, 8, 128), Heads(24, 4, 256)]
+DELTA = DeltaHeads(16, 48, 128, 4)
+STATE = state_constants(DELTA, 16, 16384)
+
+
+def paged(heads):
+    sizes = {"HEADS": heads.queries, "KV_HEADS": heads.kv, "HEAD_DIM": heads.dim}
+    return sizes | {"BLOCK_STRIDE": heads.kv * 32 * heads.dim, "CAPPED": 0}
+
+
+def packed(kind, group=128):
+    table = ",".join(map(str, range(16)))
+    return {"KIND": kind.name, "INPUTS": 4096, "GROUP": group, "TABLE": table}
+
+
+def gemms(capability):
+    layouts = [(kind, 128) for kind in Kind] + [(Kind.INT4, 32)]
+    for kind, group in layouts:
+        for rows, m_tiles in [(1, 256), *product((16, 32, 64), (64, 256))]:
+            tiling = packed_tiling(rows, m_tiles, 4096, kind.bits // 4, 132)
+            yield packed(kind, group) | tiling.constants
+    if capability >= 90:
+        for tiling in (*DENSE_TILINGS, NARROW_TILING):
+            yield {"DENSE": 1, "INPUTS": 5120} | tiling.constants
+
+
+def choices_of(name, capability):
+    """The constants that the wrappers choose for common models."""
+    return {
+        "activate": [{"FUNCTION": "SILU", "GATED": 1, "LANE": 8}],
+        "add_norm": [{"WIDTH": 4096, "THREADS": 512, "LANE": 4, "CENTRED": 1}],
+        "attend_decode": [
+            paged(heads) | {"WARPS": warps, "MAX_SPLITS": MAX_SPLITS}
+            for heads in ATTENTION
+            for warps in {decode_tiling(n, 132, heads.dim)[0] for n in (1, 4096)}
+        ],
+        "attend_prefill": map(paged, ATTENTION),
+        "attend_prefill_hopper": [paged(heads) | hopper_constants(heads) for heads in ATTENTION],
+        "attend_shared_prefix": map(paged, ATTENTION),
+        "copy_blocks": [{}],
+        "delta_convolve": [STATE],
+        "delta_decode": [STATE | decode_constants(DELTA, rows, 132) for rows in (1, 128)],
+        "delta_scan": [STATE],
+        "delta_solve": [STATE],
+        "dequantize": map(packed, Kind),
+        "gate": [{"SILU": 1, "NORM_DIM": 128}],
+        "gather": [{}],
+        "gemm": gemms(capability),
+        "gemm_hopper": [
+            packed(Kind.INT4) | {"HALF_SCALES": 1} | constants_of(tiling, 128)
+            for tiling in every_tiling(256, 64, 132)
+        ],
+        "rotate_and_store": [paged(heads) | {"ROTARY_PAIRS": 32} for heads in ATTENTION],
+        "sample": [{"VOCAB": 128256}],
+    }[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        (path.stem, target)
+        for path in sources().values()
+        for target in TARGETS
+        if path.suffix == ".cu" and (target == "sm_90a" or not path.stem.endswith("_hopper"))
+    ],
+)
+def test_no_kernel_uses_local_memory(name, target):
+    capability, spilling = TARGETS[target], {}
+    for constants in choices_of(name, capability):
+        for bf16 in range(1 + (capability >= 80)):
+            variant = Variant(name, (("BF16", bf16), *constants.items()))
+            resources = resources_of(variant, target)
+            if resources.stack_bytes:
+                spilling[variant.constants] = resources
+    assert not spilling
+
+
+def test_a_spill_is_seen():
+    """This tiling needs far more registers than 32 resident warps leave it."""
+    tiling = {"N_TILES": 8, "M_TILES": 2, "WARPS": 8, "DEPTH": 2, "RESIDENT": 4}
+    variant = Variant("gemm", (("BF16", 0), *(packed(Kind.INT4) | tiling).items()))
+    assert resources_of(variant, "sm_80").stack_bytes > 0

@@ -1,0 +1,16 @@
+"""Qwen3: Qwen2 with norms on each head's query and key, in place of the biases."""
+
+from dataclasses import replace
+
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.model.families.common import read_parts
+from headrace_workers.model.families.qwen2 import attention_layers
+from headrace_workers.model.spec import ModelSpec
+
+
+def qwen3(config: Config) -> ModelSpec:
+    parts = read_parts(config, head_dim=128, context=32_768)
+    bias = config.flag("attention_bias")
+    head_norm = replace(parts.norm, size=parts.attention.heads.dim)
+    parts.attention = replace(parts.attention, head_norm=head_norm, qkv_bias=bias, output_bias=bias)
+    return parts.model(attention_layers(parts))

@@ -1,0 +1,92 @@
+"""Grouped-query attention, with an optional window, head norms and output gate."""
+
+from dataclasses import dataclass
+
+import torch
+
+from headrace_kernels.attention.attend import Scoring, attend
+from headrace_kernels.attention.paged import Heads, rotate_and_store
+from headrace_kernels.batch import Batch
+from headrace_kernels.elementwise.gate import gate
+from headrace_kernels.elementwise.norm import Norm
+from headrace_workers.cache.specs import Paged
+from headrace_workers.model.interface import LayerCache
+from headrace_workers.model.linear import Linear, Projection, Weights
+from headrace_workers.model.parts.norm import NormSpec
+from headrace_workers.model.parts.rope import Rope
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    width: int
+    heads: Heads
+    rope: Rope
+    window: int | None = None
+    head_norm: NormSpec | None = None  # for each head's query and key; its name is not used
+    output_gate: bool = False  # each head's query is stored with its gate after it
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qkv_names: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    qkv_by_kv_head: bool = False  # a fused QKV holds each KV head's queries, key and value in turn
+    output_name: str = "self_attn.o_proj"
+
+    @property
+    def cache(self) -> Paged:
+        return Paged(self.heads.kv, self.heads.padded_dim, self.window)
+
+    @property
+    def description(self) -> str:
+        return describe_attention(self.heads, self.window)
+
+    def load(self, weights: Weights, prefix: str, context: int) -> "Attention":
+        heads = self.heads
+        queries, keys = heads.queries * heads.dim, heads.kv * heads.dim
+        sizes = [queries * (1 + self.output_gate), keys, keys]
+        names = [prefix + name for name in self.qkv_names]
+        stored = dict(zip(names, sizes if len(names) == 3 else [sum(sizes)], strict=True))
+        qkv = Projection(stored, self.width, self.qkv_bias, output_order=self._output_order())
+        output = Projection({prefix + self.output_name: self.width}, queries, self.output_bias)
+        head_norms = None
+        if self.head_norm:
+            head_norms = (
+                self.head_norm.named("self_attn.q_norm").load(weights, prefix),
+                self.head_norm.named("self_attn.k_norm").load(weights, prefix),
+            )
+        rotations = self.rope.table(context, weights.device)
+        return Attention(self, weights.linear(qkv), head_norms, rotations, weights.linear(output))
+
+    def _output_order(self) -> torch.Tensor | None:
+        """Sorts the first stored layer's outputs towards [gates | queries | keys | values]."""
+        heads = self.heads
+        if self.output_gate:
+            stored = torch.arange(2 * heads.queries * heads.dim).view(heads.queries, 2, heads.dim)
+            return torch.cat([stored[:, 1].flatten(), stored[:, 0].flatten()])
+        if self.qkv_by_kv_head:
+            stored = torch.arange((heads.queries + 2 * heads.kv) * heads.dim)
+            parts = stored.view(heads.kv, -1, heads.dim).split([heads.group, 1, 1], dim=1)
+            return torch.cat([part.flatten() for part in parts])
+        return None
+
+
+@dataclass(frozen=True)
+class Attention:
+    spec: AttentionSpec
+    qkv: Linear
+    head_norms: tuple[Norm, Norm] | None
+    rotations: torch.Tensor
+    output: Linear
+
+    def mix(self, x: torch.Tensor, batch: Batch, cache: LayerCache) -> torch.Tensor:
+        heads = self.spec.heads
+        qkv, gates = self.qkv(x), None
+        if self.spec.output_gate:
+            gates, qkv = qkv.tensor_split([heads.queries * heads.dim], dim=1)
+        blocks = cache.paged(heads)
+        queries = rotate_and_store(qkv, blocks, batch, heads, self.rotations, self.head_norms)
+        mixed = attend(queries, blocks, batch, heads, Scoring(heads.dim**-0.5, self.spec.window))
+        return mixed if gates is None else gate(mixed, gates, "sigmoid")
+
+
+def describe_attention(heads: Heads, window: int | None) -> str:
+    words = f"attention, {heads.queries} heads of {heads.dim} on {heads.kv} KV heads"
+    return f"{words}, window {window}" if window else words

@@ -1,0 +1,104 @@
+"""Rotary position embeddings, and the ways of stretching them to longer contexts."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from headrace_workers.checkpoint.config import Config
+from headrace_workers.errors import StartupError
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: torch.Tensor  # float32, one for each pair that turns, in radians a position
+    gain: float = 1.0
+    reach: int = 0  # the context that the scaling is meant for, if that says more than the config
+    _tables: dict[tuple[int, torch.device], torch.Tensor] = field(default_factory=dict)
+
+    def table(self, positions: int, device: torch.device) -> torch.Tensor:
+        """float32 [position, pair, (cos, sin)]. All the layers that ask share one."""
+        if (positions, device) not in self._tables:
+            angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies)
+            table = torch.stack([angles.cos(), angles.sin()], dim=-1) * self.gain
+            self._tables[positions, device] = table.to(device)
+        return self._tables[positions, device]
+
+
+def read_rope(
+    config: Config, head_dim: int, context: int, usual_base: float, usual_share: float | None = None
+) -> Rope:
+    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5, `rope_parameters`.
+
+    Only a family that gives a `usual_share` may rotate less than the whole of a head.
+    """
+    # Model cards tell users to add `rope_scaling` by hand, so it outranks the other.
+    scaling = Config(
+        {**config.section("rope_parameters").values, **config.section("rope_scaling").values},
+        config.origin,
+    )
+    stated = config.section("rope_scaling", "rope_parameters")
+    kind = stated.text("rope_type", "type", default="default")
+    base = scaling.number("rope_theta", default=config.number("rope_theta", default=usual_base))
+    share = config.number("partial_rotary_factor", default=usual_share or 1)
+    share = scaling.number("partial_rotary_factor", default=share)
+    if usual_share is None and share != 1:
+        raise StartupError(
+            f"{config.origin} sets partial_rotary_factor to {share}, but this family rotates whole "
+            "heads. Check that model_type is right."
+        )
+    rotated = int(head_dim * share)
+    if rotated % 2 or not 0 < rotated <= head_dim:
+        raise config.error(
+            f'"partial_rotary_factor" is {share}, which is no whole number of the {head_dim // 2} '
+            "pairs in a head"
+        )
+    plain = 1.0 / base ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
+    match kind:
+        case "default" | "dynamic":  # dynamic scaling begins only past the model's own context
+            return Rope(plain)
+        case "linear":
+            return Rope(plain / scaling.number("factor"))
+        case "llama3":
+            return _llama3(plain, scaling)
+        case "yarn":
+            return _yarn(plain, scaling, base, context)
+    raise StartupError(
+        f'{config.origin} asks for the RoPE kind "{kind}". Headrace knows default, linear, '
+        "dynamic, llama3 and yarn. Use a copy of the model with one of those."
+    )
+
+
+def _llama3(plain: torch.Tensor, scaling: Config) -> Rope:
+    """Slow pairs are slowed further, fast ones kept, and those between are blended."""
+    low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
+    turns = scaling.size("original_max_position_embeddings") * plain / (2 * math.pi)
+    kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
+    return Rope(torch.lerp(plain / scaling.number("factor"), plain, kept))
+
+
+def _yarn(plain: torch.Tensor, scaling: Config, base: float, context: int) -> Rope:
+    """As llama3, but blended by the pair's index, and with sharper attention."""
+    original: int = scaling.size("original_max_position_embeddings", default=context)
+    factor: float = scaling.number("factor", default=context / original)
+
+    def pair_making(turns: float) -> float:
+        return len(plain) * math.log(original / (2 * math.pi * turns)) / math.log(base)
+
+    first = pair_making(scaling.number("beta_fast", default=32))
+    last = pair_making(scaling.number("beta_slow", default=1))
+    if scaling.flag("truncate", default=True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    slowed = ((torch.arange(len(plain)) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    own, whole = (scaling.get(float, key, default=0.0) for key in ("mscale", "mscale_all_dim"))
+    gain = sharpening(own) / sharpening(whole) if own and whole else sharpening(1)
+    return Rope(
+        torch.lerp(plain, plain / factor, slowed),
+        scaling.number("attention_factor", default=gain),
+        int(original * factor),
+    )

@@ -1,0 +1,66 @@
+"""A model as data: layers made of parts. A family is a function from its config to one of these.
+
+A part's spec gives its sizes and the names of its tensors within a layer, and loads the part.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from headrace_kernels.batch import Batch
+from headrace_workers.cache.specs import CacheSpec
+from headrace_workers.checkpoint.inventory import Naming
+from headrace_workers.model.interface import LayerCache
+from headrace_workers.model.linear import Linear, Weights
+from headrace_workers.model.parts.embedding import EmbeddingSpec
+from headrace_workers.model.parts.norm import NormSpec
+
+
+class Mixer(Protocol):
+    """The part of a layer in which rows see earlier tokens."""
+
+    def mix(self, x: torch.Tensor, batch: Batch, cache: LayerCache) -> torch.Tensor:
+        """Also adds the rows to the cache."""
+
+    @property
+    def output(self) -> Linear:
+        """The projection that follows `mix`, which only rows that need a result must pass."""
+
+
+class MixerSpec(Protocol):
+    @property
+    def cache(self) -> CacheSpec: ...
+
+    @property
+    def description(self) -> str: ...
+
+    def load(self, weights: Weights, prefix: str, context: int) -> Mixer: ...
+
+
+FeedForward = Callable[[torch.Tensor], torch.Tensor]
+
+
+class FeedForwardSpec(Protocol):
+    def load(self, weights: Weights, prefix: str) -> FeedForward: ...
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: MixerSpec
+    feed_forward: FeedForwardSpec
+    mixer_norm: NormSpec
+    feed_forward_norm: NormSpec | None  # None: the mixer's norm feeds both
+    parallel: bool = False  # both read the same residual
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    embedding: EmbeddingSpec
+    layers: Sequence[LayerSpec]
+    final_norm: NormSpec
+    context: int
+    body: str = "model"  # the prefix of every tensor's name, but for the output head's
+    layers_name: str = "layers"
+    naming: Naming = field(default_factory=Naming)

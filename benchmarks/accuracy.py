@@ -1,41 +1,87 @@
-"""The GPU engine's logits against transformers in float32, on the 8B checkpoint cut to 4 layers.
+"""The GPU engine's logits against transformers in float32, on real shapes cut to 4 layers.
 
-python -m benchmarks.accuracy
+    python -m benchmarks.accuracy [--models llama-8b-gptq,qwen-27b]
+
+The embedding is redrawn at the scale of the layers' outputs, so that it cannot hide their errors.
 """
 
+import argparse
 import random
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks import make_model
 from headrace_workers.checkpoint.folder import FolderCheckpoint
-from headrace_workers.engine.interface import EngineOptions, Request
+from headrace_workers.engine.interface import Engine, EngineOptions, Request
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.startup.loading import load_engine
 
+ANSWER_TOKENS = 12
+CASES = ((1, 0, 0), (32, 0, 0), (256, 0, 0), (32, 640, 0), (32, 0, 5000))  # count, shared, extra
+
+
+def write(name: str, folder: Path) -> None:
+    make_model.make(name, folder, layers=4)
+    ends = {k: v.clone() for k, v in load_file(folder / "model-00001.safetensors").items()}
+    next(tensor for key, tensor in ends.items() if "embed_tokens" in key).normal_()
+    save_file(ends, folder / "model-00001.safetensors")
+
 
 def reference_model(folder: Path) -> torch.nn.Module:
-    """Dequantized here, without Headrace's reader. The checkpoint's zero point is always 8."""
+    """Dequantized here, without Headrace's readers. The zero point is always 8."""
     stored = {
-        k: v for path in folder.glob("*.safetensors") for k, v in load_file(path, "cuda").items()
+        name.replace("language_model.", ""): tensor
+        for path in folder.glob("*.safetensors")
+        for name, tensor in load_file(path, "cuda").items()
     }
-    weights = {name: tensor.float() for name, tensor in stored.items() if name.endswith(".weight")}
-    for layer in (name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")):
-        nibbles = [stored[f"{layer}.qweight"] >> 4 * i & 15 for i in range(8)]
-        codes = torch.stack(nibbles, 1).flatten(0, 1)
-        scales = stored[f"{layer}.scales"].float()[stored[f"{layer}.g_idx"]]
-        weights[f"{layer}.weight"] = ((codes - 8) * scales).T
-    config = AutoConfig.from_pretrained(folder)
-    del config.quantization_config
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    vars(config).pop("quantization_config", None)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.load_state_dict(weights)
+
+    def dense(name: str) -> torch.Tensor:
+        layer = name.removesuffix(".weight")
+        if name in stored:
+            return stored[name]
+        if f"{layer}.qweight" in stored:
+            words, scales = stored[f"{layer}.qweight"].T, stored[f"{layer}.scales"].T
+        else:
+            words, scales = stored[f"{layer}.weight_packed"], stored[f"{layer}.weight_scale"]
+        codes = torch.stack([words >> 4 * i & 15 for i in range(8)], 2).flatten(1)
+        return (codes - 8) * scales.float().repeat_interleave(make_model.GROUP, 1)
+
+    model.load_state_dict({name: dense(name) for name in model.state_dict()})
     return model.eval()
+
+
+def run(engine: Engine, prompts: list[list[int]]) -> list[tuple[list[int], torch.Tensor]]:
+    """Each prompt with its answer, and the logits from which that answer was drawn."""
+    draw, drawn = Sampler.draw, {}
+
+    def watching(self, logits, places, masks):
+        for (slot, _), row in zip(places, logits.clone(), strict=True):
+            drawn.setdefault(owners[slot], []).append(row)
+        return draw(self, logits, places, masks)
+
+    admit, owners = Sampler.admit, {}
+
+    def noting(self, admission):
+        owners[admission.slot] = tuple(admission.tokens)
+        admit(self, admission)
+
+    texts = [prompt[:] for prompt in prompts]
+    with patch.object(Sampler, "draw", watching), patch.object(Sampler, "admit", noting):
+        for number, prompt in enumerate(prompts):
+            engine.add(Request(str(number), prompt, ANSWER_TOKENS))
+        while engine.busy:
+            for output in engine.step():
+                texts[int(output.id)] += output.tokens
+    return [(text, torch.stack(drawn[tuple(p)])) for text, p in zip(texts, prompts, strict=True)]
 
 
 def random_tokens(count: int) -> list[int]:
@@ -43,46 +89,33 @@ def random_tokens(count: int) -> list[int]:
 
 
 @torch.no_grad()
-def main(folder: Path) -> None:
-    subprocess.run(
-        [sys.executable, Path(__file__).with_name("make_checkpoint.py"), folder, "--layers", "4"],
-        check=True,
-    )
-    engine, reference = (
-        load_engine(FolderCheckpoint(folder), EngineOptions(cache_tokens=131_072)).engine,
-        reference_model(folder),
-    )
-    seen, draw = [], Sampler.draw
-
-    def watching(self, logits, chunks):
-        seen.extend(
-            (chunk.sequence, chunk.end, row)
-            for chunk, row in zip(chunks, logits.clone(), strict=True)
-        )
-        return draw(self, logits, chunks)
-
-    Sampler.draw = watching
-    for count, common, extra in ((1, 0, 0), (32, 0, 0), (256, 0, 0), (32, 640, 0), (32, 0, 5000)):
-        prefix = random_tokens(common)
+def measure(name: str, folder: Path) -> None:
+    write(name, folder)
+    engine = load_engine(FolderCheckpoint(folder), EngineOptions(cache_tokens=1 << 20)).engine
+    reference = reference_model(folder)
+    for count, shared, extra in CASES:
+        prefix = random_tokens(shared)
         prompts = [prefix + random_tokens(random.randint(20, 300)) for _ in range(count)]
         prompts[-1] += random_tokens(extra)
-        for number, prompt in enumerate(prompts):
-            engine.add(Request(str(number), prompt, 8))
-        seen.clear()
-        while engine.busy:
-            engine.step()
-        tables = {
-            s: reference(torch.tensor([s.tokens[:-1].tolist()]).cuda(), logits_to_keep=8).logits[0]
-            for s in {s for s, _, _ in seen}
-        }
-        pairs = [(row, tables[s][end - len(s.request.prompt)]) for s, end, row in seen]
-        worst = max(float((found - expected).norm() / expected.norm()) for found, expected in pairs)
+        errors = []
+        for text, found in run(engine, prompts):
+            ids = torch.tensor([text[:-1]]).cuda()
+            expected = reference(ids, logits_to_keep=ANSWER_TOKENS).logits[0]
+            errors += ((found - expected).norm(dim=1) / expected.norm(dim=1)).tolist()
         print(
-            f"{count:3} sequences, {common:3} tokens in common, one longer by {extra:4}: "
-            f"worst relative error {worst:.4f} in {len(pairs)} rows"
+            f"{name}: {count:3} sequences, {shared:3} tokens in common, one longer by {extra:4}: "
+            f"worst relative error {max(errors):.4f} in {len(errors)} rows",
+            flush=True,
         )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", default="llama-8b-gptq,qwen-27b")
+    for name in parser.parse_args().models.split(","):
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(name, Path(scratch))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main()

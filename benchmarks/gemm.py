@@ -1,9 +1,9 @@
-"""Time one Llama-3.1-8B layer's four products on the GPU, for each layout and row count.
+"""Time one Llama-3.1-8B layer's four gemms on the GPU, for each layout and row count.
 
 A figure is the median replay of a CUDA graph over eight layers' distinct weights, so the L2 cache
 is no help. Bandwidth counts the packed codes and scales, or the halves of `dense`.
 
-    python -m benchmarks.products [--layouts int4,nf4] [--rows 1,8,32]
+    python -m benchmarks.gemm [--layouts int4,nf4] [--rows 1,8,32]
 """
 
 import argparse
@@ -13,8 +13,8 @@ from dataclasses import replace
 
 import torch
 
-from headrace_kernels.packing import Packed, pack
-from headrace_kernels.product import dense_product, product
+from headrace_kernels.gemm.gemm import dense_gemm, gemm
+from headrace_kernels.gemm.packing import Packed, pack
 from headrace_workers.checkpoint.quantize import MODES, Mode, quantize
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # (outputs, inputs)
@@ -55,9 +55,9 @@ def layer_us(weights: list[Packed] | list[torch.Tensor], rows: int, dtype: torch
     def work() -> None:
         for weight, (outputs, inputs) in zip(weights, SHAPES * LAYERS, strict=True):
             if isinstance(weight, Packed):
-                product(xs[inputs], weight, None, outs[outputs])
+                gemm(xs[inputs], weight, None, outs[outputs])
             else:
-                dense_product(xs[inputs], weight, None, outs[outputs])
+                dense_gemm(xs[inputs], weight, None, outs[outputs])
 
     return replay_us(work) / LAYERS
 

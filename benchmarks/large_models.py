@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.make_checkpoint import DEVICE, dense, write_json, write_tokenizer
+from benchmarks.make_model import DEVICE, normal, write_tokenizer
 from harness.cluster import HEADRACE, Cluster
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.model.linear import Linear, Projection
@@ -89,6 +89,8 @@ CASES = {
 class RandomWeights:
     """Writes a file for each tensor that a model asks for. When `hollow`, the files are sparse."""
 
+    device = torch.device("meta")
+
     def __init__(self, folder: Path, stored: str, hollow: bool) -> None:
         self._folder, self._stored, self._hollow = folder, stored, hollow
 
@@ -108,7 +110,7 @@ class RandomWeights:
             with path.open("wb") as file:
                 file.truncate(file.write(len(header).to_bytes(8, "little") + header) + length)
         elif len(size) == 2:
-            save_file({name: dense(*size, torch.float16)}, path)
+            save_file({name: normal(*size).half().cpu()}, path)
         else:
             save_file({name: torch.full(size, float(name.endswith("weight"))).half()}, path)
         return torch.empty(size, device="meta")
@@ -148,8 +150,8 @@ class RandomWeights:
 
 def write(folder: Path, config: dict[str, object], stored: str, hollow: bool = False) -> Path:
     folder.mkdir()
-    write_json(folder / "config.json", config)
-    write_tokenizer(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder, config["vocab_size"])
     read_blueprint(Config(config, "config")).build(RandomWeights(folder, stored, hollow), 1)
     torch.cuda.empty_cache()
     return folder

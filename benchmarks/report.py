@@ -1,4 +1,4 @@
-"""Prints results.json as the table of docs/performance.md, and draws its plot.
+"""Prints results.json as the tables of docs/performance.md, and draws its plot.
 
 python -m benchmarks.report
 """
@@ -11,6 +11,7 @@ from benchmarks.load import WORKLOADS
 
 RESULTS = Path(__file__).with_name("results.json")
 PLOT = Path(__file__).parents[1] / "docs" / "performance.svg"
+BYTES_S, FLOPS = 3.02e12, 989e12  # an H100 SXM
 
 
 class Goal(NamedTuple):
@@ -18,88 +19,136 @@ class Goal(NamedTuple):
     target: int
 
 
-GOALS = {
-    "c1": {"gptq": Goal(266, 400), "bf16": Goal(152, 160)},
-    "c8": {"gptq": Goal(1692, 2400), "bf16": Goal(1111, 1150)},
-    "c32": {"gptq": Goal(4524, 5200), "bf16": Goal(3439, 3500)},
-    "c128": {"gptq": Goal(7650, 8000), "bf16": Goal(7364, 7400)},
-    "c256-decode": {"gptq": Goal(10_799, 15_000), "bf16": Goal(10_433, 14_000)},
-    "prefill": {"gptq": Goal(35_336, 36_000), "bf16": Goal(37_952, 38_000)},
-    "long": {"gptq": Goal(684, 700), "bf16": Goal(642, 650)},
-    "shared-prefix": {"gptq": Goal(3534, 4200), "bf16": Goal(2818, 3000)},
-    "c1, top_p": {"gptq": Goal(224, 380), "bf16": Goal(149, 155)},
-    "c32, top_p": {"gptq": Goal(4321, 5000), "bf16": Goal(3350, 3400)},
+class Costs(NamedTuple):
+    layer_flops: float  # for a token
+    head_flops: float
+    key_flops: int  # for a token, and each token that it attends to
+    key_bytes: int
+    state_bytes: float = 0  # for a sequence
+
+
+class Subject(NamedTuple):
+    title: str
+    step_bytes: float  # of weights
+    costs: Costs
+    goals: dict[str, Goal]
+    counts: bool = False
+
+
+LLAMA = Costs(13.96e9, 1.05e9, 524_288, 131_072)
+SUBJECTS = {
+    "qwen-27b": Subject(
+        "Qwen3.5-27B, 4-bit",
+        15.15e9,
+        Costs(48.7e9, 2.54e9, 393_216, 65_536, state_bytes=151e6),
+        {
+            "c1": Goal(85, 135),
+            "c8": Goal(572, 750),
+            "c32": Goal(1463, 1600),
+            "c128": Goal(2355, 2450),
+            "prefill": Goal(10_555, 10_600),
+            "long": Goal(265, 275),
+            "shared-prefix": Goal(1467, 1700),
+        },
+        counts=True,
+    ),
+    "llama-8b-gptq": Subject(
+        "Llama-3.1-8B, GPTQ",
+        4.65e9,
+        LLAMA,
+        {
+            "c1": Goal(266, 400),
+            "c8": Goal(1692, 2400),
+            "c32": Goal(4524, 5200),
+            "c128": Goal(7650, 8000),
+            "c256-decode": Goal(10_799, 15_000),
+            "prefill": Goal(35_336, 36_000),
+            "long": Goal(684, 700),
+            "shared-prefix": Goal(3534, 4200),
+            "c1, top_p": Goal(224, 380),
+            "c32, top_p": Goal(4321, 5000),
+        },
+    ),
+    "llama-8b-bf16": Subject(
+        "Llama-3.1-8B, bf16",
+        15.01e9,
+        LLAMA,
+        {
+            "c1": Goal(152, 160),
+            "c8": Goal(1111, 1150),
+            "c32": Goal(3439, 3500),
+            "c128": Goal(7364, 7400),
+            "c256-decode": Goal(10_433, 14_000),
+            "prefill": Goal(37_952, 38_000),
+            "long": Goal(642, 650),
+            "shared-prefix": Goal(2818, 3000),
+            "c1, top_p": Goal(149, 155),
+            "c32, top_p": Goal(3350, 3400),
+        },
+    ),
 }
 
-# An H100 SXM, and Llama-3.1-8B.
-BYTES_S, FLOPS = 3.02e12, 989e12
-STEP_BYTES = {"gptq": 4.65e9, "bf16": 15.01e9}
-LAYER_FLOPS, HEAD_FLOPS, KEY_FLOPS, KEY_BYTES = 13.96e9, 1.05e9, 524_288, 131_072
 
-
-def limit(name: str, kind: str) -> float:
+def limit(name: str, subject: Subject) -> float:
     """Prefill at peak arithmetic, then each decode step at the slower of that and memory."""
-    load = WORKLOADS[name.partition(",")[0]]
-    fresh, own_context = load.prompt - load.shared, load.prompt - load.shared + load.output / 2
-    prefill_s = load.clients * fresh * (LAYER_FLOPS + KEY_FLOPS * (load.shared + fresh / 2)) / FLOPS
-    reading_s = (
-        STEP_BYTES[kind] + KEY_BYTES * (load.shared + load.clients * own_context)
-    ) / BYTES_S
-    step_s = max(reading_s, load.clients * (LAYER_FLOPS + HEAD_FLOPS) / FLOPS)
+    load, costs = WORKLOADS[name.partition(",")[0]], subject.costs
+    fresh = load.prompt - load.shared
+    token_flops = costs.layer_flops + costs.key_flops * (load.shared + fresh / 2)
+    prefill_s = load.clients * fresh * token_flops / FLOPS
+    own_bytes = costs.key_bytes * (fresh + load.output / 2) + costs.state_bytes
+    step_bytes = subject.step_bytes + costs.key_bytes * load.shared + load.clients * own_bytes
+    step_s = max(
+        step_bytes / BYTES_S, load.clients * (costs.layer_flops + costs.head_flops) / FLOPS
+    )
     counted = load.prompt if name == "prefill" else load.output
     return load.clients * counted / (prefill_s + (load.output - 1) * step_s)
 
 
-def table(results: dict[str, Any]) -> str:
-    lines = [
-        "| Workload | Clients, prompt / output | GPTQ | vLLM | Of the limit | bf16 | vLLM | Of "
-        "the limit |",
-        "| --- " * 8 + "|",
+def table(subject: Subject, workloads: dict[str, Any]) -> str:
+    ours = {name: workloads[name]["tokens_s"] for name in subject.goals}
+    rows = [
+        [subject.title, *(f"`{name}`" for name in ours)],
+        ["---"] * (1 + len(ours)),
+        ["Headrace", *(f"**{value:,.0f}**" for value in ours.values())],
+        ["vLLM", *(f"{goal.peer:,}" for goal in subject.goals.values())],
+        ["Of the limit", *(f"{value / limit(name, subject):.0%}" for name, value in ours.items())],
     ]
-    for name, goals in GOALS.items():
-        load = WORKLOADS[name.partition(",")[0]]
-        cells = [f"`{name}`", f"{load.clients}, {load.prompt} / {load.output}"]
-        for kind, goal in goals.items():
-            ours = results[kind]["workloads"][name]["tokens_s"]
-            cells += [f"**{ours:,.0f}**", f"{goal.peer:,}", f"{ours / limit(name, kind):.0%}"]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
 
 
 def plot(results: dict[str, Any]) -> str:
     """Bars as a share of the hardware's limit, so that every workload has the same scale."""
-    marks = []
-    for left, kind, title in ((110, "gptq", "4-bit GPTQ"), (480, "bf16", "bf16")):
-        marks.append(f'<text x="{left}" y="24" font-weight="bold">{title}, tokens a second</text>')
-        for row, (name, goals) in enumerate(GOALS.items()):
-            top, ours = 38 + 36 * row, results[kind]["workloads"][name]["tokens_s"]
-            if kind == "gptq":
-                marks.append(f'<text x="100" y="{top + 18}" text-anchor="end">{name}</text>')
-            marks.append(f'<rect x="{left}" y="{top}" width="340" height="28" fill="#f0f2f5"/>')
-            for y, value, colour in (
-                (top, ours, "#0b6bcb"),
-                (top + 14, goals[kind].peer, "#9aa4b2"),
-            ):
-                width = round(340 * value / limit(name, kind))
+    names, marks = list(SUBJECTS["llama-8b-gptq"].goals), []
+    for row, name in enumerate(names):
+        marks.append(f'<text x="100" y="{56 + 36 * row}" text-anchor="end">{name}</text>')
+    for column, (model, subject) in enumerate(SUBJECTS.items()):
+        left = 110 + 290 * column
+        marks.append(f'<text x="{left}" y="24" font-weight="bold">{subject.title}</text>')
+        for name, goal in subject.goals.items():
+            top, ours = 38 + 36 * names.index(name), results[model]["workloads"][name]["tokens_s"]
+            marks.append(f'<rect x="{left}" y="{top}" width="260" height="28" fill="#f0f2f5"/>')
+            for y, value, colour in ((top, ours, "#0b6bcb"), (top + 14, goal.peer, "#9aa4b2")):
+                width = round(260 * value / limit(name, subject))
                 marks.append(
                     f'<rect x="{left}" y="{y}" width="{width}" height="14" fill="{colour}"/>'
                 )
                 marks.append(f'<text x="{left + width + 5}" y="{y + 11}">{value:,.0f}</text>')
     for x, colour, label in (
-        (110, "#0b6bcb", "Headrace"),
-        (210, "#9aa4b2", "vLLM 0.26.0"),
-        (330, "#f0f2f5", "The H100's limit"),
+        (110, "#0b6bcb", "Headrace, tokens a second"),
+        (320, "#9aa4b2", "vLLM 0.26.0"),
+        (440, "#f0f2f5", "The H100's limit"),
     ):
         marks.append(f'<rect x="{x}" y="405" width="14" height="14" fill="{colour}"/>')
         marks.append(f'<text x="{x + 20}" y="416">{label}</text>')
     font = 'font-family="sans-serif" font-size="12"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 840 432" {font}>'
-    return "\n".join([opening, '<rect width="840" height="432" fill="white"/>', *marks, "</svg>\n"])
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 990 432" {font}>'
+    return "\n".join([opening, '<rect width="990" height="432" fill="white"/>', *marks, "</svg>\n"])
 
 
 def main() -> None:
     results = json.loads(RESULTS.read_text())
-    print(table(results))
+    for model, subject in SUBJECTS.items():
+        print(table(subject, results[model]["workloads"]))
     PLOT.write_text(plot(results))
 
 

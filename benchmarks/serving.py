@@ -1,22 +1,27 @@
-"""The whole server under `load.py`, on the 8B checkpoints: gateway, real Redis, default flags.
+"""The whole server under `load.py`: gateway, real Redis, default flags.
 
-    python -m benchmarks.serving SCRATCH_FOLDER [--formats gptq,bf16]
+    python -m benchmarks.serving SCRATCH_FOLDER [--models qwen-27b,llama-8b-gptq] [--repeats 3]
 
-Writes the checkpoints there if need be (22 GB), then results.json beside this file, and the table
-and plot through `report.py`. A figure within 5% of its target is the median of three runs.
+Writes the checkpoints there if need be (41 GB for all), then results.json beside this file, and the
+tables and plot through `report.py`. A figure within 5% of its target is the median of `--repeats`.
 """
 
 import argparse
 import asyncio
 import json
+import random
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from benchmarks import load, report
 from harness.cluster import Cluster, Gateway
+
+LONG_PROMPT = 100_000
 
 
 def run(gateway: Gateway, model: Path, name: str) -> dict[str, float]:
@@ -27,7 +32,21 @@ def run(gateway: Gateway, model: Path, name: str) -> dict[str, float]:
     return figures | {"tokens_s": figures["prompt_tok_s" if name == "prefill" else "output_tok_s"]}
 
 
-def measure(model: Path, kind: str) -> dict[str, object]:
+def answer_long_prompt(gateway: Gateway, model: Path) -> float:
+    """The seconds that it takes. The model must be one that counts, and must count rightly."""
+    prompt = random.choices(range(1000, 30_000), k=LONG_PROMPT)
+    body = {"model": str(model), "prompt": prompt, "max_tokens": 32, "temperature": 0}
+    started_s = time.monotonic()
+    reply = gateway.http.post("/v1/completions", json=body).raise_for_status().json()
+    seconds = time.monotonic() - started_s
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    expected = tokenizer.decode(list(range(prompt[-1] + 1, prompt[-1] + 33)))
+    if reply["choices"][0]["text"] != expected:
+        raise SystemExit(f"expected {expected!r}, but the reply was {reply}")
+    return round(seconds, 1)
+
+
+def measure(model: Path, subject: report.Subject, repeats: int) -> dict[str, object]:
     with Cluster(None) as cluster:
 
         def start() -> tuple[Gateway, float]:
@@ -35,40 +54,42 @@ def measure(model: Path, kind: str) -> dict[str, object]:
             gateway = cluster.serve(
                 model, key=None, HEADRACE_CACHE_DIR=str(cluster.folder / "cache")
             )
-            return gateway, round(time.monotonic() - started_s, 1)
+            ready_s = round(time.monotonic() - started_s, 1)
+            (card,) = gateway.workers()
+            print(model.name, f"ready in {ready_s} s:", card["phase_seconds"], flush=True)
+            return gateway, ready_s
 
         gateway, cold_s = start()
         (card,), workloads = gateway.workers(), {}
-        for name, goals in report.GOALS.items():
+        for name, goal in subject.goals.items():
             runs = [run(gateway, model, name)]
-            if abs(runs[0]["tokens_s"] / goals[kind].target - 1) < 0.05:
-                runs += [run(gateway, model, name) for _ in range(2)]
+            if abs(runs[0]["tokens_s"] / goal.target - 1) < 0.05:
+                runs += [run(gateway, model, name) for _ in range(repeats - 1)]
             workloads[name] = {
                 key: round(statistics.median(r[key] for r in runs), 2) for key in runs[0]
             }
-            print(kind, name, workloads[name], f"median of {len(runs)}", flush=True)
+            print(model.name, name, workloads[name], f"median of {len(runs)}", flush=True)
+        found = {"device": card["device"], "weight_bytes": card["weight_bytes"]}
+        if subject.counts:
+            found["long_prompt_s"] = answer_long_prompt(gateway, model)
+            print(model.name, f"counted on from {LONG_PROMPT:,} tokens", found, flush=True)
         gateway.process.terminate()
         gateway.process.wait()
-        ready_s = [cold_s, start()[1]]
-    return {
-        "device": card["device"],
-        "weight_bytes": card["weight_bytes"],
-        "ready_s": ready_s,
-        "workloads": workloads,
-    }
+        return found | {"ready_s": [cold_s, start()[1]], "workloads": workloads}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--formats", default="gptq,bf16")
+    parser.add_argument("--models", default=",".join(report.SUBJECTS))
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    results = json.loads(report.RESULTS.read_text()) if report.RESULTS.exists() else {}
-    for kind in args.formats.split(","):
-        if not (model := args.folder / kind).exists():
-            maker = [sys.executable, "-m", "benchmarks.make_checkpoint"]
-            subprocess.run([*maker, model, "--format", kind], check=True)
-        results[kind] = measure(model, kind)
+    results = json.loads(report.RESULTS.read_text())
+    for name in args.models.split(","):
+        model = args.folder / name
+        if not model.exists():  # in a process of its own, which gives the GPU's memory back
+            subprocess.run([sys.executable, "-m", "benchmarks.make_model", name, model], check=True)
+        results[name] = measure(model, report.SUBJECTS[name], args.repeats)
         report.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     report.main()
 

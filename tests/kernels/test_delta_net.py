@@ -11,6 +11,12 @@ from tests.kernels.support import assert_close, needs_gpu
 SMALL = DeltaHeads(keys=1, values=2, dim=32, conv_width=4)
 
 
+def assert_same_state(found, expected, dtype):
+    """Heads that decay at different rates differ in size, so each is held to its own."""
+    largest = expected.abs().amax((1, 2), keepdim=True)
+    assert ((found - expected).abs() <= 3 * torch.finfo(dtype).eps * largest).all()
+
+
 def check(steps, heads, dtype, planes=3, slice_words=768, rate=0.1, alike=0.0):
     """Each step gives the rows of every sequence. The kernels and the reference keep own pools."""
     first_word = 1000
@@ -45,9 +51,7 @@ def check(steps, heads, dtype, planes=3, slice_words=768, rate=0.1, alike=0.0):
                 caches[0].opened(tables[i], heads) as ours,
                 caches[1].opened(tables[i], heads) as theirs,
             ):
-                assert_close(
-                    ours.folded(lengths[i]).to(dtype), theirs.folded(lengths[i]), roundings=8
-                )
+                assert_same_state(ours.folded(lengths[i]), theirs.folded(lengths[i]), dtype)
 
     for table in tables:
         words = caches[0].pool[:, table].transpose(0, 1).flatten()

@@ -7,6 +7,8 @@ from headrace_kernels.gemm.gemm import (
     MAX_DENSE_ROWS,
     MAX_NARROW_ROWS,
     MAX_PACKED_ROWS,
+    PAIRED_TILING,
+    STAGED_TILING,
     dense_gemm,
     dequantize,
     gemm,
@@ -56,6 +58,12 @@ def test_dequantizing_gives_the_dense_weights(kind, dtype):
     assert_close(dequantize(gpu, pack(weight, dtype), dtype), weight.dense())
 
 
+@pytest.mark.parametrize(("tiling", "rows"), [(STAGED_TILING, 1), (PAIRED_TILING, 5)])
+def test_the_tilings_for_uneven_shapes(tiling, rows, device, monkeypatch):
+    monkeypatch.setattr("headrace_kernels.gemm.gemm.packed_tiling", lambda *_: tiling)
+    check(random_weight(Kind.INT4, 40, 4672, 128), torch.float16, [rows])
+
+
 def test_each_side_of_every_change_of_tiling(device):
     edges = [n + extra for n in (8, 16, 32, 64, MAX_PACKED_ROWS) for extra in (0, 1)]
     check(random_weight(Kind.INT4, 776, 192, 64), torch.float16, [1, *edges])
@@ -102,10 +110,12 @@ def test_dense_weights_that_make_no_whole_tiles(device):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (4672, 4544)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(6144, 4096), (4096, 14336), (4672, 4544), (5120, 17408)]
+)
 def test_real_shapes(outputs, inputs, device):
     weight = random_weight(Kind.INT4, outputs, inputs, 128)
-    check(weight, torch.float16, [1, 9, 32, 100, 700])
+    check(weight, torch.float16, [1, 8, 9, 32, 100, 700])
     check(weight.dense().half(), torch.float16, [1, 9, 32])
 
 

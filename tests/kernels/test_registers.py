@@ -9,11 +9,18 @@ import pytest
 
 from headrace_kernels.attention.attend import MAX_SPLITS, decode_tiling, hopper_constants
 from headrace_kernels.attention.paged import Heads
-from headrace_kernels.gemm.gemm import DENSE_TILINGS, NARROW_TILING, packed_tiling
+from headrace_kernels.gemm.gemm import (
+    DENSE_TILINGS,
+    NARROW_TILING,
+    PAIRED_TILING,
+    STAGED_TILING,
+    packed_tiling,
+)
 from headrace_kernels.gemm.gemm_hopper import constants_of, every_tiling
 from headrace_kernels.gemm.quantized import Kind
 from headrace_kernels.recurrent.delta_net import decode_constants, state_constants
 from headrace_kernels.recurrent.state import DeltaHeads
+from headrace_kernels.runtime import Gpu
 from headrace_kernels.runtime.compiler import Variant, sources
 from headrace_kernels.runtime.resources import resources_of
 
@@ -34,11 +41,14 @@ def packed(kind, group=128):
 
 
 def gemms(capability):
-    layouts = [(kind, 128) for kind in Kind] + [(Kind.INT4, 32)]
-    for kind, group in layouts:
+    gpu = Gpu(capability, 132)
+    for kind, group in [(kind, 128) for kind in Kind] + [(Kind.INT4, 32)]:
         for rows, m_tiles in [(1, 256), *product((16, 32, 64), (64, 256))]:
-            tiling = packed_tiling(rows, m_tiles, 4096, kind.bits // 4, 132)
+            tiling = packed_tiling(gpu, rows, m_tiles, 4096, kind.bits // 4)
             yield packed(kind, group) | tiling.constants
+        if capability == 90 and kind.bits == 4:
+            for tiling in (STAGED_TILING, PAIRED_TILING):
+                yield packed(kind, group) | {"INPUTS": 17408} | tiling.constants
     if capability >= 90:
         for tiling in (*DENSE_TILINGS, NARROW_TILING):
             yield {"DENSE": 1, "INPUTS": 5120} | tiling.constants

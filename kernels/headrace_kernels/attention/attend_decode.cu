@@ -14,6 +14,7 @@
 
 constexpr int HEAD_TILES_PER_KV = (GROUP_HEADS + 7) / 8;
 constexpr int HEAD_TILES = KV_HEADS * HEAD_TILES_PER_KV;
+constexpr int HEAD_LANES = 32 * WARPS / 8;  // the threads that merge one head
 
 // A block's part of one row's context.
 struct Share {
@@ -47,7 +48,8 @@ __device__ inline bool arrives_last(int* arrivals, int expected) {
   return is_last;
 }
 
-// Sixteen warps run together. With more, too few registers are left to load a cache block at once.
+// Sixteen warps run together, or eight for wide heads. With more, too few registers are left to load
+// a cache block at once.
 KERNEL(32 * WARPS, DIM > 128 ? 1 : 16 / WARPS)
 attend_decode(u16* out, const u16* queries, const u16* cache, const Counts* counts,
               const int* positions, const int* tables, const int* blocks, float* partials,
@@ -101,38 +103,34 @@ attend_decode(u16* out, const u16* queries, const u16* cache, const Counts* coun
       softmax.add(scores, v);
     }
 
-    __shared__ float from_warps[WARPS][8][PARTIAL];
+    __shared__ __align__(8) float from_warps[WARPS][8][PARTIAL];
     softmax.save(from_warps[warp]);
     __syncthreads();
 
-    auto partial = [&](int of_split, int head) {
-      return partials + (i64(share.first_slot + of_split) * 8 + head) * PARTIAL;
+    const int head = thread / HEAD_LANES;
+    const bool has_head = head < heads;
+    const i64 index_of_head = i64(row) * HEADS + first_head + head;
+    float* first_split = partials + (i64(share.first_slot) * 8 + head) * PARTIAL;
+    auto from_shared = [](const float* pair) { return load<2>(pair); };
+    auto from_global = [](const float* pair) {
+      Vector<float, 2> found;
+      load_fresh(found.at, pair);
+      return found;
     };
-    u16* tile_out = out + (i64(row) * HEADS + first_head) * HEAD_DIM;
 
-    for (int i = threadIdx.x; i < heads * HEAD_DIM; i += 32 * WARPS) {
-      const int head = i / HEAD_DIM, d = i % HEAD_DIM;
-      Merged merged;
-      UNROLL for (int w = 0; w < WARPS; ++w)
-        merged.add(from_warps[w][head][d], from_warps[w][head][DIM], from_warps[w][head][DIM + 1]);
-      if (prefix_partials && split == 0) {
-        const i64 first_split = (i64(row) * HEADS + first_head + head) * prefix_splits;
-        merged.add_all(prefix_partials + first_split * PARTIAL, prefix_splits, PARTIAL, d);
-      }
-      if (splits == 1) {
-        tile_out[i] = to_half(merged.value / merged.total);
-      } else {
-        float* mine = partial(split, head);
-        mine[d] = merged.value;
-        if (d == 0) mine[DIM] = merged.peak, mine[DIM + 1] = merged.total;
-      }
+    if (has_head) {
+      Merged<HEAD_LANES> merged;
+      merged.add_all<WARPS>(from_warps[0][head], WARPS, 8 * PARTIAL, from_shared);
+      if (prefix_partials && split == 0)
+        merged.add_all<8>(prefix_partials + index_of_head * prefix_splits * PARTIAL, prefix_splits,
+                          PARTIAL, from_global);
+      if (splits == 1) merged.write_result(out + index_of_head * HEAD_DIM);
+      else merged.write_partial(first_split + split * 8 * PARTIAL);
     }
-    if (splits == 1 || !arrives_last(arrivals + row * HEAD_TILES + blockIdx.y, splits)) return;
-
-    for (int i = threadIdx.x; i < heads * HEAD_DIM; i += 32 * WARPS) {
-      Merged merged;
-      merged.add_all(partial(0, i / HEAD_DIM), splits, 8 * PARTIAL, i % HEAD_DIM);
-      tile_out[i] = to_half(merged.value / merged.total);
+    if (splits > 1 && arrives_last(arrivals + row * HEAD_TILES + blockIdx.y, splits) && has_head) {
+      Merged<HEAD_LANES> merged;
+      merged.add_all<8>(first_split, splits, 8 * PARTIAL, from_global);
+      merged.write_result(out + index_of_head * HEAD_DIM);
     }
   };
 

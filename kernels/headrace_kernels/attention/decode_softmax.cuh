@@ -43,28 +43,53 @@ struct DecodeSoftmax {
   }
 };
 
-// One dimension of one head, merged from several partial softmaxes.
+// A thread's share of one head, merged from several partial softmaxes. LANES threads share a head,
+// and each takes every LANES-th pair of its dimensions.
+template <int LANES>
 struct Merged {
-  float value = 0, peak = NO_SCORE, total = 0;
+  static constexpr int PAIRS = (DIM / 2 + LANES - 1) / LANES;
+  using Pair = Vector<float, 2>;
+  Pair values[PAIRS] = {};
+  float peak = NO_SCORE, total = 0;
 
-  __device__ void add(float other_value, float other_peak, float other_total) {
+  __device__ static int dimension(int pair) { return 2 * (pair * LANES + threadIdx.x % LANES); }
+
+  // Up to BATCH partials are loaded before any is used, so that their latencies overlap.
+  template <int BATCH, class Load>
+  __device__ void add_all(const float* first, int count, int stride, Load load_pair) {
+    for (int done = 0; done < count; done += BATCH) {
+      Pair found[BATCH][PAIRS], peaks_and_totals[BATCH];
+      UNROLL for (int s = 0; s < BATCH; ++s) {
+        const float* partial = first + min(done + s, count - 1) * stride;
+        peaks_and_totals[s] = load_pair(partial + DIM);
+        UNROLL for (int i = 0; i < PAIRS; ++i)
+          found[s][i] = load_pair(partial + min(dimension(i), DIM - 2));
+      }
+      UNROLL for (int s = 0; s < BATCH; ++s)
+        if (done + s < count) add(found[s], peaks_and_totals[s][0], peaks_and_totals[s][1]);
+    }
+  }
+
+  __device__ void add(const Pair (&others)[PAIRS], float other_peak, float other_total) {
     const float top = fmaxf(peak, other_peak);
     const float mine = fast_exp2(peak - top), theirs = fast_exp2(other_peak - top);
-    value = value * mine + other_value * theirs;
+    UNROLL for (int i = 0; i < PAIRS; ++i)
+      UNROLL for (int c = 0; c < 2; ++c) values[i][c] = values[i][c] * mine + others[i][c] * theirs;
     total = total * mine + other_total * theirs;
     peak = top;
   }
 
-  // Dimension `d` of partials that other blocks wrote. Eight are loaded before any is used.
-  __device__ void add_all(const float* first, int count, int stride, int d) {
-    for (int base = 0; base < count; base += 8) {
-      float found[8][3];
-      UNROLL for (int s = 0; s < 8; ++s) {
-        const float* theirs = first + min(base + s, count - 1) * stride;
-        UNROLL for (int i = 0; i < 3; ++i) found[s][i] = load_fresh(theirs + (i ? DIM + i - 1 : d));
-      }
-      UNROLL for (int s = 0; s < 8; ++s)
-        if (base + s < count) add(found[s][0], found[s][1], found[s][2]);
-    }
+  __device__ void write_partial(float* target) const {
+    UNROLL for (int i = 0; i < PAIRS; ++i)
+      if (dimension(i) < DIM) store(target + dimension(i), values[i]);
+    if (threadIdx.x % LANES == 0) store<2>(target + DIM, {{peak, total}});
+  }
+
+  __device__ void write_result(u16* target) const {
+    const float share = 1.0f / total;
+    UNROLL for (int i = 0; i < PAIRS; ++i)
+      if (dimension(i) < HEAD_DIM)
+        *reinterpret_cast<u32*>(target + dimension(i)) =
+            to_pair(values[i][0] * share, values[i][1] * share);
   }
 };

@@ -5,6 +5,9 @@
 // and add up in shared memory. Weights go from memory straight to registers, DEPTH tiles ahead of
 // their use; the first are fetched while the previous kernel still runs.
 // Scales multiply the float32 sums.
+//
+// If STAGED, x has one row, which is first copied to shared memory. Read from global memory, each
+// piece of it would queue behind the weights that were fetched ahead.
 #ifdef DENSE
 #include "dense.cuh"
 #else
@@ -60,6 +63,13 @@ gemm(u16* out, const u16* x, const uint4* codes, const u32* scales, const u16* b
   UNROLL for (int i = 0; i < DEPTH; ++i) fetch(ring[i], i);
   await_previous_kernel();
 
+#if STAGED
+  __shared__ __align__(16) u16 staged[INPUTS];
+  for (int i = 8 * threadIdx.x; i < INPUTS; i += 8 * 32 * WARPS) cp_async(staged + i, x + i);
+  cp_async_wait();
+  __syncthreads();
+  x = staged;
+#endif
   int starts[N_TILES];  // columns past the last row repeat it, and are not stored
   UNROLL for (int n = 0; n < N_TILES; ++n)
     starts[n] = min(first_row + 8 * n + g, rows - 1) * INPUTS + 8 * t;

@@ -30,6 +30,7 @@ class Tiling:
     warps: int
     depth: int  # how many tiles ahead a warp fetches
     resident: int = 1  # blocks that must fit on a multiprocessor together
+    staged: bool = False  # x is one row, and is read through shared memory
 
     @property
     def constants(self) -> dict[str, int]:
@@ -39,6 +40,7 @@ class Tiling:
             "WARPS": self.warps,
             "DEPTH": self.depth,
             "RESIDENT": self.resident,
+            "STAGED": self.staged,
         }
 
 
@@ -48,6 +50,9 @@ MAX_DENSE_ROWS = 8 * DENSE_TILINGS[-1].n_tiles
 # A matrix with few outputs cannot fill the GPU, so only latency counts. Its blocks fetch as much
 # as they can hold while the previous kernel still runs.
 NARROW_TILING = Tiling(1, 1, 16, 4)
+STAGED_TILING = Tiling(1, 1, 8, 5, resident=3, staged=True)
+PAIRED_TILING = Tiling(1, 2, 16, 2, resident=2)
+_MAX_STAGED_INPUTS = 20_480  # which fit in static shared memory, beside the sums
 
 
 def gemm(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.Tensor) -> None:
@@ -65,9 +70,7 @@ def gemm(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.
         _torch_gemm(x, dequantize(gpu, weight, x.dtype), bias, out)
     else:
         words = weight.codes.shape[-1]
-        tiling = packed_tiling(
-            rows, weight.m_tiles, weight.padded_inputs, words, gpu.multiprocessors
-        )
+        tiling = packed_tiling(gpu, rows, weight.m_tiles, weight.padded_inputs, words)
         kernel = gpu.kernel("gemm", x.dtype, **weight.constants, **tiling.constants)
         _launch(kernel, tiling, weight.m_tiles, x, weight.codes, weight.scales, bias, out)
 
@@ -157,10 +160,16 @@ def _dense_tiling(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor) -> Tiling | N
 
 
 @cache
-def packed_tiling(rows: int, m_tiles: int, inputs: int, words: int, multiprocessors: int) -> Tiling:
+def packed_tiling(gpu: Gpu, rows: int, m_tiles: int, inputs: int, words: int) -> Tiling:
     """`words` is the number that hold eight codes."""
+    multiprocessors = gpu.multiprocessors
     n_tiles = next((n for n in (1, 2, 4) if rows <= 8 * n), 8)
     warps = 16 if inputs >= 2048 and n_tiles < 8 else 8
+    # Sixteen warps take 4,096 inputs in one trip to memory. Blocks that need a short second trip,
+    # or a short second wave, do better in another shape. These two were fitted on an H100.
+    uneven = inputs > 4096 and inputs % 4096 and m_tiles > 2 * multiprocessors
+    if n_tiles == 1 and words == 1 and uneven and gpu.is_hopper:
+        return STAGED_TILING if rows == 1 and inputs <= _MAX_STAGED_INPUTS else PAIRED_TILING
     if n_tiles == 1:  # warps in flight count most, so 32 must run together
         return Tiling(1, 1, warps, 4 // words, resident=32 // warps)
     # Wide blocks read the activations less often, but there must be enough to fill the GPU.

@@ -137,10 +137,11 @@ __device__ inline uint4 load_streaming(const uint4* source) {
 }
 
 // Loads what another block of this launch wrote, past the L1 cache.
-__device__ inline float load_fresh(const float* source) {
-  float value;
-  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(source) : "memory");
-  return value;
+__device__ inline void load_fresh(float (&pair)[2], const float* source) {
+  asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];"
+               : "=f"(pair[0]), "=f"(pair[1])
+               : "l"(source)
+               : "memory");
 }
 
 // Starts a copy of 16 bytes to shared memory. Before sm_80 it is an ordinary copy.

@@ -74,7 +74,7 @@ static void ldmatrix_transposed(u32 (&m)[4], const u16* row) {
 
 static uint4 load_once(const uint4* source) { return *source; }
 static uint4 load_streaming(const uint4* source) { return *source; }
-static float load_fresh(const float* source) { return *source; }
+static void load_fresh(float (&pair)[2], const float* source) { std::memcpy(pair, source, 8); }
 static void cp_async(void* shared, const void* global) { std::memcpy(shared, global, 16); }
 static void cp_async_wait() {}
 static void await_previous_kernel() {}

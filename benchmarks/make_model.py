@@ -1,0 +1,441 @@
+"""Write a checkpoint with the shapes and tensor names of a current model, for timing only.
+
+    python -m benchmarks.make_model qwen-27b /tmp/qwen-27b [--layers 4]
+
+The layers are random, but the embedding and output head are made so that the model counts: after
+token t it says t + 1. So its text never loops, tokens spread evenly over the experts, and a right
+answer is known. Where the model has a draft head (`mtp.*`), that head guesses a fixed 80% of
+tokens, which is about what real ones do. Any server's speculation can then be timed as it is.
+
+Llama in GPTQ and in bf16 does not count: its embedding and head are random too.
+"""
+
+import argparse
+import itertools
+import json
+import string
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GROUP, STD, EMBEDDING_STD, HEAD_STD, DRAFT_ACCURACY = 128, 0.015, 16.0, 0.01, 0.8
+SPECIAL = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<s>", "</s>"]
+Tensors = dict[str, torch.Tensor]
+
+QWEN = {
+    "head_dim": 256,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-6,
+    "hidden_act": "silu",
+    "attn_output_gate": True,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "mamba_ssm_dtype": "float32",
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+MODELS = {  # name: (architecture, format, config)
+    "llama-8b-fp8": (
+        "LlamaForCausalLM",
+        "fp8",
+        {
+            "model_type": "llama",
+            "num_hidden_layers": 32,
+            "hidden_size": 4096,
+            "head_dim": 128,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "intermediate_size": 14336,
+            "vocab_size": 128256,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "hidden_act": "silu",
+            "rope_theta": 500000.0,
+        },
+    ),
+    "qwen-27b": (
+        "Qwen3_5ForConditionalGeneration",
+        "int4",
+        QWEN
+        | {
+            "model_type": "qwen3_5_text",
+            "num_hidden_layers": 64,
+            "hidden_size": 5120,
+            "num_attention_heads": 24,
+            "num_key_value_heads": 4,
+            "linear_num_value_heads": 48,
+            "intermediate_size": 17408,
+        },
+    ),
+    "qwen-35b-a3b": (
+        "Qwen3_5MoeForConditionalGeneration",
+        "int4",
+        QWEN
+        | {
+            "model_type": "qwen3_5_moe_text",
+            "num_hidden_layers": 40,
+            "hidden_size": 2048,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 32,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
+        },
+    ),
+    "gpt-oss-20b": (
+        "GptOssForCausalLM",
+        "mxfp4",
+        {
+            "model_type": "gpt_oss",
+            "num_hidden_layers": 24,
+            "hidden_size": 2880,
+            "head_dim": 64,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 8,
+            "intermediate_size": 2880,
+            "num_local_experts": 32,
+            "num_experts_per_tok": 4,
+            "swiglu_limit": 7.0,
+            "sliding_window": 128,
+            "vocab_size": 201088,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "hidden_act": "silu",
+            "attention_bias": True,
+            "rope_theta": 150000,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 32.0,
+                "beta_fast": 32.0,
+                "beta_slow": 1.0,
+                "original_max_position_embeddings": 4096,
+                "truncate": False,
+            },
+        },
+    ),
+}
+LLAMA = MODELS["llama-8b-fp8"][2]
+MODELS |= {
+    f"llama-8b-{form}": ("LlamaForCausalLM", form, LLAMA) for form in ("int4", "gptq", "bf16")
+}
+RANDOM_FORMS = ("gptq", "bf16")
+
+
+def normal(*size: int, std: float = STD) -> torch.Tensor:
+    return (torch.randn(size, device=DEVICE) * std).bfloat16()
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def linear(name: str, outputs: int, inputs: int, form: str = "bf16") -> Tensors:
+    """Levels 1 to 15 keep 4-bit weights centred on the zero point, 8."""
+    if form == "gptq":
+        qweight = torch.zeros(inputs // 8, outputs, dtype=torch.int32, device=DEVICE)
+        for shift in range(0, 32, 4):
+            qweight |= torch.randint_like(qweight, 1, 16) << shift
+        scales = (0.5 + torch.rand(inputs // GROUP, outputs, device=DEVICE)) * STD / 4.3
+        return under(
+            name,
+            {
+                "qweight": qweight,
+                "qzeros": torch.full(
+                    (inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32
+                ),
+                "scales": scales.half(),
+                "g_idx": torch.arange(inputs, dtype=torch.int32) // GROUP,
+            },
+        )
+    if form == "fp8":
+        codes = (torch.randn(outputs, inputs, device=DEVICE) * 100).clamp(-448, 448)
+        scale = torch.full((outputs, 1), STD / 100).bfloat16()
+        return under(name, {"weight": codes.to(torch.float8_e4m3fn), "weight_scale": scale})
+    if form == "int4":
+        nibbles = torch.randint(1, 16, (outputs, inputs), dtype=torch.uint8, device=DEVICE)
+        scale = (0.5 + torch.rand(outputs, inputs // GROUP, device=DEVICE)) * STD / 4.3
+        return under(
+            name,
+            {
+                "weight_packed": (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int32),
+                "weight_scale": scale.bfloat16(),
+                "weight_shape": torch.tensor([outputs, inputs]),
+            },
+        )
+    return {f"{name}.weight": normal(outputs, inputs)}
+
+
+def norms(c: dict, *names: str, size: int = 0) -> Tensors:
+    """Norms that scale by 1. Qwen's are stored less 1."""
+    value = 0.0 if c["model_type"].startswith("qwen") else 1.0
+    return {f"{n}.weight": torch.full((size or c["hidden_size"],), value).bfloat16() for n in names}
+
+
+def mlp(name: str, width: int, inner: int, form: str) -> Tensors:
+    up = linear("gate_proj", inner, width, form) | linear("up_proj", inner, width, form)
+    return under(name, up | linear("down_proj", width, inner, form))
+
+
+def attention(c: dict, form: str) -> Tensors:
+    width, dim = c["hidden_size"], c["head_dim"]
+    queries, keys = c["num_attention_heads"] * dim, c["num_key_value_heads"] * dim
+    gated = c.get("attn_output_gate", False)
+    shapes = {
+        "q_proj": (queries * (1 + gated), width),
+        "k_proj": (keys, width),
+        "v_proj": (keys, width),
+        "o_proj": (width, queries),
+    }
+    tensors = norms(c, "q_norm", "k_norm", size=dim) if gated else {}
+    for name, shape in shapes.items():
+        tensors |= linear(name, *shape, form)
+        if c.get("attention_bias"):
+            tensors[f"{name}.bias"] = normal(shape[0])
+    if c["model_type"] == "gpt_oss":
+        tensors["sinks"] = normal(c["num_attention_heads"], std=1)
+    return under("self_attn", tensors)
+
+
+def delta_net(c: dict, form: str) -> Tensors:
+    width, heads, dim = c["hidden_size"], c["linear_num_value_heads"], c["linear_value_head_dim"]
+    mixed = 2 * c["linear_num_key_heads"] * c["linear_key_head_dim"] + heads * dim
+    return under(
+        "linear_attn",
+        {
+            **linear("in_proj_qkv", mixed, width, form),
+            **linear("in_proj_z", heads * dim, width, form),
+            **linear("in_proj_a", heads, width),
+            **linear("in_proj_b", heads, width),
+            **linear("out_proj", width, heads * dim, form),
+            "conv1d.weight": normal(mixed, 1, c["linear_conv_kernel_dim"], std=0.5),
+            "A_log": normal(heads, std=1) - 2,
+            "dt_bias": normal(heads, std=1),
+            "norm.weight": torch.ones(dim).bfloat16(),
+        },
+    )
+
+
+def feed_forward(c: dict, form: str) -> Tensors:
+    width = c["hidden_size"]
+    if c["model_type"] == "gpt_oss":
+        count, inner = c["num_local_experts"], c["intermediate_size"]
+        tensors = linear("router", count, width) | {"router.bias": normal(count)}
+        for name, outputs, inputs in (
+            ("gate_up_proj", 2 * inner, width),
+            ("down_proj", width, inner),
+        ):
+            size, kind = (count, outputs, inputs // 32), {"dtype": torch.uint8, "device": DEVICE}
+            tensors[f"experts.{name}_blocks"] = torch.randint(256, (*size, 16), **kind)
+            tensors[f"experts.{name}_scales"] = torch.randint(119, 121, size, **kind)
+            tensors[f"experts.{name}_bias"] = normal(count, outputs)
+        return under("mlp", tensors)
+    if "num_experts" not in c:
+        return mlp("mlp", width, c["intermediate_size"], form)
+    tensors = linear("gate", c["num_experts"], width) | linear("shared_expert_gate", 1, width)
+    tensors |= mlp("shared_expert", width, c["shared_expert_intermediate_size"], form)
+    for expert in range(c["num_experts"]):
+        tensors |= mlp(f"experts.{expert}", width, c["moe_intermediate_size"], form)
+    return under("mlp", tensors)
+
+
+def layer(c: dict, kind: str, form: str) -> Tensors:
+    mixer = delta_net if kind == "linear_attention" else attention
+    return (
+        norms(c, "input_layernorm", "post_attention_layernorm")
+        | mixer(c, form)
+        | feed_forward(c, form)
+    )
+
+
+def counting(c: dict) -> tuple[torch.Tensor, torch.Tensor]:
+    """The embedding and head. A token's embedding is the next token's row of the head.
+
+    For a fifth of tokens its second half points, more weakly, at a wrong token. The model is not
+    swayed, but the draft head sees only that half.
+    """
+    head, half = normal(c["vocab_size"], c["hidden_size"], std=HEAD_STD), c["hidden_size"] // 2
+    embedding = head.roll(-1, 0)
+    misleading = torch.rand(len(head), generator=torch.Generator().manual_seed(0)) >= DRAFT_ACCURACY
+    embedding[misleading, half:] = 0.6 * head.roll(-777, 0)[misleading, half:]
+    return embedding * (EMBEDDING_STD / HEAD_STD), head
+
+
+def draft_head(c: dict) -> Tensors:
+    width = c["hidden_size"]
+    fc = normal(width, 2 * width, std=0.001)  # its input is the embedding, then the hidden state
+    fc.diagonal()[width // 2 :] = EMBEDDING_STD
+    return under(
+        "mtp",
+        {
+            "fc.weight": fc,
+            **norms(c, "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
+            **under("layers.0", layer(c, "full_attention", "bf16")),
+        },
+    )
+
+
+def shards(c: dict, form: str) -> Iterator[Tensors]:
+    wrapped = c["model_type"].endswith("_text")
+    body = "model.language_model" if wrapped else "model"
+    if form in RANDOM_FORMS:
+        embedding, head = (normal(c["vocab_size"], c["hidden_size"], std=std) for std in (1, 0.05))
+    else:
+        embedding, head = counting(c)
+    yield under(body, {"embed_tokens.weight": embedding, **norms(c, "norm")}) | {
+        "lm_head.weight": head
+    }
+    del embedding, head
+    for index, kind in enumerate(
+        c.get("layer_types") or ["full_attention"] * c["num_hidden_layers"]
+    ):
+        yield under(f"{body}.layers.{index}", layer(c, kind, form))
+    if "mtp_num_hidden_layers" in c:
+        yield draft_head(c)
+
+
+def quantization(form: str) -> dict:
+    if form == "gptq":
+        return {
+            "quant_method": "gptq",
+            "bits": 4,
+            "group_size": GROUP,
+            "sym": True,
+            "desc_act": False,
+        }
+    if form == "mxfp4":
+        kept = [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ]
+        return {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    eight = {"num_bits": 8, "type": "float", "symmetric": True}
+    scheme = (
+        {
+            "weights": eight | {"strategy": "channel"},
+            "input_activations": eight | {"strategy": "token", "dynamic": True},
+        }
+        if form == "fp8"
+        else {
+            "weights": {
+                "num_bits": 4,
+                "type": "int",
+                "symmetric": True,
+                "strategy": "group",
+                "group_size": GROUP,
+            },
+        }
+    )
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": "float-quantized" if form == "fp8" else "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], **scheme}},
+        "ignore": [
+            "re:.*lm_head",
+            "re:.*in_proj_(a|b|ba)$",
+            "re:.*mlp.gate$",
+            "re:.*shared_expert_gate$",
+            "re:.*visual.*",
+            "re:.*mtp.*",
+        ],
+    }
+
+
+def write_tokenizer(folder: Path, vocabulary: int) -> None:
+    """Every byte, then made-up four-letter words, then the special tokens."""
+    words = ("Ġ" + "".join(w) for w in itertools.product(string.ascii_lowercase, repeat=4))
+    tokens = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
+    tokenizer = Tokenizer(
+        models.BPE(dict(zip(tokens, range(vocabulary - len(SPECIAL)), strict=False)), [])
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = (
+        "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    )
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(
+            {
+                "tokenizer_class": "PreTrainedTokenizerFast",
+                "bos_token": "<s>",
+                "eos_token": "</s>",
+                "chat_template": template,
+            }
+        )
+    )
+
+
+def write(folder: Path, architecture: str, form: str, c: dict) -> None:
+    common = {"dtype": "float16" if form == "gptq" else "bfloat16", "tie_word_embeddings": False}
+    c = c | common | {"bos_token_id": c["vocab_size"] - 2, "eos_token_id": c["vocab_size"] - 1}
+    wrapped = c["model_type"].endswith("_text")
+    if wrapped or c["model_type"] == "gpt_oss":
+        pattern = ["linear_attention"] * 3 if wrapped else ["sliding_attention"]
+        kinds = itertools.cycle([*pattern, "full_attention"])
+        c["layer_types"] = list(itertools.islice(kinds, c["num_hidden_layers"]))
+    config = c
+    if wrapped:  # The vision tower's tensors are left out.
+        config = common | {
+            "model_type": c["model_type"].removesuffix("_text"),
+            "text_config": c,
+            "vision_config": {"out_hidden_size": c["hidden_size"], "deepstack_visual_indexes": []},
+        }
+    config = config | {"architectures": [architecture]}
+    if form != "bf16":
+        config["quantization_config"] = quantization(form)
+
+    torch.manual_seed(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    write_tokenizer(folder, c["vocab_size"])
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards(c, form), 1):
+        file = f"model-{number:05}.safetensors"
+        save_file(
+            {name: t.cpu().contiguous() for name, t in shard.items()},
+            folder / file,
+            {"format": "pt"},
+        )
+        files |= dict.fromkeys(shard, file)
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
+
+
+def make(name: str, folder: Path, layers: int | None = None) -> None:
+    architecture, form, c = MODELS[name]
+    write(folder, architecture, form, c | {"num_hidden_layers": layers or c["num_hidden_layers"]})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--layers", type=int)
+    args = parser.parse_args()
+    make(args.model, args.folder, args.layers)
+
+
+if __name__ == "__main__":
+    main()

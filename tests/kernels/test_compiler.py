@@ -6,6 +6,12 @@ from headrace_kernels.runtime.errors import KernelError
 SMALL = Variant("gather", (("BF16", 0),))
 
 
+def test_an_empty_report_is_not_written_into_pythons_shared_bytes():
+    """CPython has one object for each single byte, so NVRTC must never be given one to fill."""
+    assert compile_variant(SMALL, "sm_80").startswith(b"\x7fELF")
+    assert [bytes([value])[0] for value in range(256)] == list(range(256))
+
+
 def test_a_failure_quotes_the_compiler():
     with pytest.raises(KernelError, match='identifier "VOCAB" is undefined'):
         compile_variant(Variant("sample", (("BF16", 0),)), "sm_80")

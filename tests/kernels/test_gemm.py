@@ -4,10 +4,11 @@ import torch
 from headrace_kernels import runtime
 from headrace_kernels.gemm import gemm_hopper
 from headrace_kernels.gemm.gemm import (
+    MANY_WAVES_TILING,
     MAX_DENSE_ROWS,
     MAX_NARROW_ROWS,
     MAX_PACKED_ROWS,
-    PAIRED_TILING,
+    ONE_WAVE_TILING,
     STAGED_TILING,
     dense_gemm,
     dequantize,
@@ -58,7 +59,9 @@ def test_dequantizing_gives_the_dense_weights(kind, dtype):
     assert_close(dequantize(gpu, pack(weight, dtype), dtype), weight.dense())
 
 
-@pytest.mark.parametrize(("tiling", "rows"), [(STAGED_TILING, 1), (PAIRED_TILING, 5)])
+@pytest.mark.parametrize(
+    ("tiling", "rows"), [(STAGED_TILING, 1), (ONE_WAVE_TILING, 5), (MANY_WAVES_TILING, 8)]
+)
 def test_the_tilings_for_uneven_shapes(tiling, rows, device, monkeypatch):
     monkeypatch.setattr("headrace_kernels.gemm.gemm.packed_tiling", lambda *_: tiling)
     check(random_weight(Kind.INT4, 40, 4672, 128), torch.float16, [rows])

@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from headrace_kernels import runtime
+from headrace_kernels.elementwise.activation import activate, activate_reference
 from headrace_kernels.runtime.compiler import sources
 from headrace_kernels.runtime.kernel import signature
+from tests.kernels.support import assert_close
 
 
 @pytest.fixture
@@ -48,3 +50,18 @@ def test_an_argument_of_the_wrong_type_is_named(gather, wrong, words):
 def test_every_parameter_has_a_type_that_can_be_passed(name):
     for c_type in signature(name).values():
         assert c_type.endswith("*") or c_type in ("int", "float", "TENSOR_MAP")
+
+
+def test_a_rehearsal_compiles_what_it_meets_and_runs_nothing(device, monkeypatch):
+    x, compiled = torch.ones(1, 16).half(), []
+    gpu = runtime.gpu_of(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "_code", lambda variant: compiled.append(variant.name))
+        patch.setattr(gpu, "_load", pytest.fail)
+        with gpu.rehearsal():
+            activate(x, "gelu", gated=True)
+            activate(x, "gelu", gated=True)
+            gpu.compile_ahead("gather", x.dtype, [{}])
+            assert compiled == []
+    assert sorted(compiled) == ["activate", "gather"]
+    assert_close(activate(x, "gelu", gated=True), activate_reference(x, "gelu", gated=True))

@@ -11,8 +11,9 @@ from headrace_kernels.attention.attend import MAX_SPLITS, decode_tiling, hopper_
 from headrace_kernels.attention.paged import Heads
 from headrace_kernels.gemm.gemm import (
     DENSE_TILINGS,
+    MANY_WAVES_TILING,
     NARROW_TILING,
-    PAIRED_TILING,
+    ONE_WAVE_TILING,
     STAGED_TILING,
     packed_tiling,
 )
@@ -44,10 +45,10 @@ def gemms(capability):
     gpu = Gpu(capability, 132)
     for kind, group in [(kind, 128) for kind in Kind] + [(Kind.INT4, 32)]:
         for rows, m_tiles in [(1, 256), *product((16, 32, 64), (64, 256))]:
-            tiling = packed_tiling(gpu, rows, m_tiles, 4096, kind.bits // 4)
+            tiling = packed_tiling(gpu, rows, m_tiles, 4096, kind)
             yield packed(kind, group) | tiling.constants
-        if capability == 90 and kind.bits == 4:
-            for tiling in (STAGED_TILING, PAIRED_TILING):
+        if capability == 90 and kind is Kind.INT4:
+            for tiling in (STAGED_TILING, ONE_WAVE_TILING, MANY_WAVES_TILING):
                 yield packed(kind, group) | {"INPUTS": 17408} | tiling.constants
     if capability >= 90:
         for tiling in (*DENSE_TILINGS, NARROW_TILING):

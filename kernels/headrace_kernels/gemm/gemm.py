@@ -8,6 +8,7 @@ import torch
 from headrace_kernels import runtime
 from headrace_kernels.gemm import gemm_hopper
 from headrace_kernels.gemm.packing import Packed
+from headrace_kernels.gemm.quantized import Kind
 from headrace_kernels.runtime import Gpu, ceil_div, require
 from headrace_kernels.runtime.kernel import Kernel
 
@@ -50,8 +51,10 @@ MAX_DENSE_ROWS = 8 * DENSE_TILINGS[-1].n_tiles
 # A matrix with few outputs cannot fill the GPU, so only latency counts. Its blocks fetch as much
 # as they can hold while the previous kernel still runs.
 NARROW_TILING = Tiling(1, 1, 16, 4)
+# For up to 8 rows of 4-bit weights whose shape is uneven, as `packed_tiling` explains.
 STAGED_TILING = Tiling(1, 1, 8, 5, resident=3, staged=True)
-PAIRED_TILING = Tiling(1, 2, 16, 2, resident=2)
+ONE_WAVE_TILING = Tiling(1, 1, 8, 5, resident=3)
+MANY_WAVES_TILING = Tiling(1, 1, 8, 3, resident=4)
 _MAX_STAGED_INPUTS = 20_480  # which fit in static shared memory, beside the sums
 
 
@@ -69,8 +72,7 @@ def gemm(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.
     elif rows > MAX_PACKED_ROWS:
         _torch_gemm(x, dequantize(gpu, weight, x.dtype), bias, out)
     else:
-        words = weight.codes.shape[-1]
-        tiling = packed_tiling(gpu, rows, weight.m_tiles, weight.padded_inputs, words)
+        tiling = packed_tiling(gpu, rows, weight.m_tiles, weight.padded_inputs, weight.kind)
         kernel = gpu.kernel("gemm", x.dtype, **weight.constants, **tiling.constants)
         _launch(kernel, tiling, weight.m_tiles, x, weight.codes, weight.scales, bias, out)
 
@@ -160,16 +162,17 @@ def _dense_tiling(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor) -> Tiling | N
 
 
 @cache
-def packed_tiling(gpu: Gpu, rows: int, m_tiles: int, inputs: int, words: int) -> Tiling:
-    """`words` is the number that hold eight codes."""
-    multiprocessors = gpu.multiprocessors
+def packed_tiling(gpu: Gpu, rows: int, m_tiles: int, inputs: int, kind: Kind) -> Tiling:
+    multiprocessors, words = gpu.multiprocessors, kind.bits // 4  # the words that hold eight codes
     n_tiles = next((n for n in (1, 2, 4) if rows <= 8 * n), 8)
     warps = 16 if inputs >= 2048 and n_tiles < 8 else 8
     # Sixteen warps take 4,096 inputs in one trip to memory. Blocks that need a short second trip,
-    # or a short second wave, do better in another shape. These two were fitted on an H100.
+    # or a short second wave, do better in another shape. These were fitted on an H100.
     uneven = inputs > 4096 and inputs % 4096 and m_tiles > 2 * multiprocessors
-    if n_tiles == 1 and words == 1 and uneven and gpu.is_hopper:
-        return STAGED_TILING if rows == 1 and inputs <= _MAX_STAGED_INPUTS else PAIRED_TILING
+    if n_tiles == 1 and kind is Kind.INT4 and uneven and gpu.is_hopper:
+        if rows == 1 and inputs <= _MAX_STAGED_INPUTS:
+            return STAGED_TILING
+        return ONE_WAVE_TILING if m_tiles <= 3 * multiprocessors else MANY_WAVES_TILING
     if n_tiles == 1:  # warps in flight count most, so 32 must run together
         return Tiling(1, 1, warps, 4 // words, resident=32 // warps)
     # Wide blocks read the activations less often, but there must be enough to fill the GPU.

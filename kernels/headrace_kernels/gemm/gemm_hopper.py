@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from headrace_kernels.gemm.packing import Packed
+from headrace_kernels.gemm.quantized import Kind
 from headrace_kernels.runtime import Gpu, ceil_div, round_up
 from headrace_kernels.runtime.tensor_map import tensor_map
 
@@ -28,12 +29,7 @@ class HopperTiling:
 
 def suits(gpu: Gpu, weight: Packed, rows: int, out: torch.Tensor) -> bool:
     aligned = not (weight.outputs % 4 or out.stride(0) % 4 or out.data_ptr() % 8)
-    return (
-        gpu.is_hopper
-        and weight.constants["KIND"] == "INT4"
-        and aligned
-        and MIN_ROWS <= rows <= MAX_ROWS
-    )
+    return gpu.is_hopper and weight.kind is Kind.INT4 and aligned and MIN_ROWS <= rows <= MAX_ROWS
 
 
 def gemm_hopper(

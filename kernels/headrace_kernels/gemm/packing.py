@@ -21,6 +21,7 @@ _CODE_ORDER = {
 
 @dataclass(frozen=True)
 class Packed:
+    kind: Kind
     codes: torch.Tensor
     scales: torch.Tensor
     order: torch.Tensor | None  # the input that each packed column takes; -1 is padding
@@ -57,6 +58,7 @@ def pack(weight: Quantized, dtype: torch.dtype) -> Packed:
     scales = pad(scales, (0, spare_groups, 0, spare_outputs))
     table = torch.tensor(weight.codebook or [0.0], dtype=dtype).view(torch.uint16).tolist()
     return Packed(
+        kind=weight.kind,
         codes=_tiles(pad(codes, (0, 0, 0, spare_outputs)), weight.kind),
         scales=scales.unflatten(0, (-1, 2, 8)).permute(0, 3, 2, 1).contiguous(),
         order=order,

@@ -62,7 +62,7 @@ def _compile(variant: Variant, target: str, options: list[bytes]) -> tuple[bytes
     )
 
     def fetch(size_of: Any, get: Any) -> bytes:
-        buffer = b" " * _checked(size_of(program))[0]
+        buffer = bytearray(_checked(size_of(program))[0])
         _checked(get(program, buffer))
         return bytes(buffer)
 

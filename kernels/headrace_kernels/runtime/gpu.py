@@ -1,8 +1,9 @@
 """Loading kernels onto a GPU, and launching them on torch's current stream."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -26,6 +27,7 @@ class Gpu:
         self.is_hopper = False  # whether it runs sm_90a code
         self.multiprocessors = multiprocessors
         self._kernels: dict[Variant, Kernel] = {}
+        self._rehearsed: set[Variant] | None = None
 
     def kernel(self, name: str, dtype: torch.dtype, **constants: int | str) -> Kernel:
         """The kernel in `<name>.cu`, for halves of `dtype`. Compiled on first use.
@@ -33,14 +35,34 @@ class Gpu:
         The constant SHARED_BYTES is also the dynamic shared memory that it is launched with.
         """
         variant = _variant(name, dtype, constants)
+        if self._rehearsed is not None:
+            self._rehearsed.add(variant)
+            return Kernel(name, dtype, lambda grid, threads, arguments: None)
         if variant not in self._kernels:
             self._kernels[variant] = Kernel(name, dtype, self._load(variant))
         return self._kernels[variant]
 
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Within this, our kernels do not run. All that were asked for are compiled at its end."""
+        self._rehearsed = variants = set[Variant]()
+        try:
+            yield
+        finally:
+            self._rehearsed = None
+        self._compile_side_by_side(variants)
+
     def compile_ahead(self, name: str, dtype: torch.dtype, choices: Iterable[Constants]) -> None:
-        """Compiles a kernel for several choices of constants, side by side."""
+        """Compiles a kernel for several choices of constants."""
+        variants = {_variant(name, dtype, choice) for choice in choices}
+        if self._rehearsed is None:
+            self._compile_side_by_side(variants)
+        else:
+            self._rehearsed |= variants
+
+    def _compile_side_by_side(self, variants: Iterable[Variant]) -> None:
         with ThreadPoolExecutor(thread_name_prefix="compile") as threads:
-            list(threads.map(self._code, [_variant(name, dtype, choice) for choice in choices]))
+            list(threads.map(self._code, variants))
 
     def _code(self, variant: Variant) -> bytes:
         raise NotImplementedError

@@ -24,6 +24,9 @@ class EmulatedGpu(Gpu):
             shutil.copy(path, folder)
         shutil.copytree(Path(__file__).parent, folder, dirs_exist_ok=True)
 
+    def _code(self, variant):
+        return b""  # g++ compiles each when it is loaded
+
     def _load(self, variant):
         library = self.folder / f"{len(self._kernels)}.so"
         subprocess.run(

@@ -1,10 +1,12 @@
 """Turning a plan into work for the device, without ever waiting for it."""
 
 from array import array
+from collections.abc import Iterable
 from itertools import accumulate
 
 import torch
 
+from headrace_kernels import runtime
 from headrace_kernels.elementwise.copy_blocks import copy_blocks
 from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.engine.graphs import MAX_GRAPH_ROWS, Graphs, padded_shape
@@ -35,6 +37,17 @@ class ModelRunner:
         )
         self._sampler = Sampler(limits, pool.device)
         self._logit_rows = limits.max_sequences  # the most that the memory plan allows for
+
+    @torch.inference_mode()
+    def compile_for(self, shapes: Iterable[StepShape]) -> None:
+        """Compile the kernels that these steps need, which is far quicker than one at a time."""
+        gpu = runtime.gpu_of(self._pool)
+        if gpu is None:
+            return
+        with gpu.rehearsal():
+            for shape in shapes:
+                self._staging.fill(Arrangement(), shape)
+                self._forward(shape)
 
     @torch.inference_mode()
     def capture(self, shape: StepShape) -> None:

@@ -97,7 +97,7 @@ class Survey(_Reader):
     def __init__(
         self, checkpoint: Checkpoint, headers: TensorStore, naming: Naming, mode: Mode | None
     ) -> None:
-        super().__init__(checkpoint, Inventory(headers, naming), mode, torch.device("meta"))
+        super().__init__(checkpoint, Inventory(headers, naming), mode, torch.device("cpu"))
         self.dense_values = 0
         self.quantized_values = 0
         self.packed_bytes = 0
@@ -112,7 +112,8 @@ class Survey(_Reader):
             self._stored(name, shape)
         except TensorProblem as problem:
             self._findings |= dict.fromkeys(problem.findings)
-        empty = torch.empty(shape, device="meta")
+        # Arithmetic on torch's meta device would import its compiler, which takes seconds.
+        empty = torch.zeros((), device=self.device).expand(shape)
         self.dense_values += empty.numel()
         return empty
 

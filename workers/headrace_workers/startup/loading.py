@@ -16,6 +16,7 @@ from headrace_workers.engine.core import BatchingEngine
 from headrace_workers.engine.graphs import Graphs, graph_shapes
 from headrace_workers.engine.interface import Engine, EngineOptions, Limits, LoadedEngine, Request
 from headrace_workers.engine.runner import ModelRunner
+from headrace_workers.engine.staging import StepShape
 from headrace_workers.errors import StartupError
 from headrace_workers.model.interface import Model
 from headrace_workers.model.weights import Loader
@@ -100,6 +101,8 @@ def _warm_engine(plan: Plan, model: Model, phases: Phases) -> Engine:
         pool_shape = (layout.planes, blocks, layout.slice_bytes // plan.dtype.itemsize)
         pool = torch.empty(pool_shape, dtype=plan.dtype, device=plan.hardware.device)
         runner = ModelRunner(model, layout, pool, limits, Graphs() if shapes else None)
+        if shapes:
+            runner.compile_for([StepShape(limits.step_tokens, 1, has_prefill=True), *shapes])
         for shape in reversed(shapes):  # the largest first, so that the rest reuse its memory
             runner.capture(shape)
             advance(1)

@@ -15,18 +15,44 @@ ALLOWED = {
 }
 
 
-def imported_by(folder):
+def modules_imported_by(folder):
     for path in (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
-                yield node.module.partition(".")[0]
+                yield node.module
             elif isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
+                yield from (alias.name for alias in node.names)
+
+
+def imported_by(folder):
+    return {name.partition(".")[0] for name in modules_imported_by(folder)}
 
 
 @pytest.mark.parametrize("folder", ALLOWED)
 def test_imports_point_one_way(folder):
     assert {name for name in imported_by(folder) if name.startswith("headrace")} <= ALLOWED[folder]
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("tests", ("benchmarks",)),
+        ("benchmarks", ("tests",)),
+        ("harness", ("tests", "benchmarks")),
+        (
+            "workers/headrace_workers/checkpoint",
+            ("headrace_workers.model", "headrace_workers.engine"),
+        ),
+        ("workers/headrace_workers/model", ("headrace_workers.engine",)),
+    ],
+)
+def test_no_part_imports_those_that_use_it(folder, forbidden):
+    assert not [name for name in modules_imported_by(folder) if name.startswith(forbidden)]
+
+
+def test_the_scheduler_and_the_cache_need_no_torch():
+    code = "import sys, headrace_workers.engine.core; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_the_gateway_needs_none_of_a_workers_packages():

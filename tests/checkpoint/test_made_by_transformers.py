@@ -7,9 +7,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.store import Stored, TensorStore
 from headrace_workers.engine.interface import Request
 from headrace_workers.errors import StartupError
+from headrace_workers.startup.planning import read_blueprint
 from tests.support.models import (
     downloaded,
     edited_copy,
@@ -46,9 +48,13 @@ def made(folder, kind, **settings):
     return model.eval()
 
 
-def assert_same_logprobs(folder, model, device="cpu"):
+def assert_same_logprobs(folder, model, device="cpu", **options):
     engine = small_engine(
-        folder, step_tokens=32, device=device, dtype="float16" if device == "cuda" else None
+        folder,
+        step_tokens=32,
+        device=device,
+        dtype="float16" if device == "cuda" else None,
+        **options,
     )
     scored, _ = run(
         engine,
@@ -58,7 +64,7 @@ def assert_same_logprobs(folder, model, device="cpu"):
     tokens = PROMPT + [output.tokens[0] for output in scored]
     found = [x.chosen for x in (*scored[0].prompt_logprobs, *(o.logprobs[0] for o in scored))]
     with torch.no_grad():
-        table = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        table = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].log_softmax(-1)
     expected = table[range(len(table)), tokens[1:]].tolist()
     assert found == pytest.approx(expected, abs=1e-3 if device == "cpu" else 0.1)
 
@@ -138,6 +144,7 @@ def test_rarer_forms_of_our_families(kind, settings, tmp_path):
         ("granite", {"logits_scaling": 3.0}),
         ("olmo2", {}),
         ("gpt_neox", {}),
+        ("apertus", {}),  # whose activation keeps buffers in the checkpoint
         ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 128}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -175,6 +182,17 @@ def test_weights_that_are_not_fetched_are_compared_by_header():
     assert [store.differ("a", other) for other in ("b", "c", "absent")] == [False, True, False]
 
 
+def test_a_slice_of_a_stored_tensor():
+    part = Stored(torch.int64, (3, 4), lambda: torch.arange(12).view(3, 4)).slice(1, 1, 3)
+    assert (part.shape, part.read().tolist()) == ((3, 2), [[1, 2], [5, 6], [9, 10]])
+
+
+def test_windows_that_a_borrowed_config_lists_are_freed(tmp_path):
+    made(tmp_path, "gemma2", num_key_value_heads=2, head_dim=32, sliding_window=8)
+    caches = read_blueprint(Config.read(tmp_path / "config.json")).caches
+    assert [cache.window for cache in caches] == [8, None]
+
+
 def test_gpt2_gives_transformers_greedy_text():
     folder = downloaded("openai-community/gpt2")
     prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(
@@ -191,6 +209,9 @@ def test_gpt2_gives_transformers_greedy_text():
     [
         ("bloom", "does not declare support"),
         ("mixtral", "experts"),
+        ("deepseek_v3", "experts"),  # which are too large to make, even for a moment
+        ("nemotron_h", "does not declare support"),
+        ("gemma4_text", "transformers cannot build it from this config .*head_dim"),
         ("t5", "not a decoder-only"),
         ("unheard-of", "does not know it"),
     ],
@@ -198,6 +219,13 @@ def test_gpt2_gives_transformers_greedy_text():
 def test_the_rest_are_refused_by_name(kind, reason, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
     with pytest.raises(StartupError, match=f'"{kind}" cannot be served: .*{reason}'):
+        small_engine(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gptj", "bert-generation"])
+def test_code_that_fails_only_when_it_runs_is_refused_by_name(kind, tmp_path):
+    made(tmp_path, kind)
+    with pytest.raises(StartupError, match=f'"{kind}" cannot be served: its code in transformers'):
         small_engine(tmp_path)
 
 

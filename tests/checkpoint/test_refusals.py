@@ -8,10 +8,19 @@ import pytest
 import torch
 
 from headrace_workers.errors import StartupError, describe_failure
+from headrace_workers.model.families import FAMILIES
 from headrace_workers.model.weights import Loader
 from headrace_workers.startup import loading
 from headrace_workers.startup.hardware import Hardware
-from tests.support.models import CHECKPOINTS, DENSE, TINY, edited_copy, generate, small_engine
+from tests.support.models import (
+    CHECKPOINTS,
+    DENSE,
+    HYBRID,
+    TINY,
+    edited_copy,
+    generate,
+    small_engine,
+)
 
 Q = "model.layers.0.self_attn.q_proj"
 T4 = Hardware(torch.device("cuda"), "Tesla T4", 75, 15 * 10**9)
@@ -58,6 +67,54 @@ def test_every_missing_or_misshapen_tensor_is_listed(tmp_path):
         "  model.norm.weight is missing",
         "  lm_head.weight has shape [500, 128], but config.json implies [512, 128]",
     ]
+
+
+def with_tensors(folder, source, tensors):
+    return edited_copy(source, folder, lambda weights: weights.update(tensors))
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        (DENSE, "model.layers.1.post_feedforward_layernorm.weight"),
+        (DENSE, "model.layers.0.self_attn.q_norm.weight"),
+        (DENSE, "model.layers.0.self_attn.sinks"),
+        (DENSE, "model.layers.2.input_layernorm.weight"),  # a layer more than the config has
+        (DENSE, "model.norm.bias"),
+        (DENSE, f"{Q}.weight_scale"),
+        (DENSE, f"{Q}.lora_A.weight"),
+        (DENSE, "mtp.fc.weight"),  # which only Qwen3.5 skips
+        (TINY, f"{Q}.pre_quant_scale"),
+        (HYBRID, "model.language_model.layers.0.linear_attn.conv1d.bias"),
+    ],
+)
+def test_a_tensor_that_nothing_reads_is_named(source, name, tmp_path):
+    words = refusal(with_tensors(tmp_path, source, {name: torch.ones(128)}))
+    assert words.splitlines()[1:-1] == [f"  {name}"]
+
+
+def test_many_unread_tensors_are_counted(tmp_path):
+    words = refusal(with_tensors(tmp_path, DENSE, {f"x.{i}": torch.ones(1) for i in range(30)}))
+    assert words.splitlines()[9] == "  and 22 more"
+
+
+def test_harmless_extras_still_load(tmp_path):
+    extras = {
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32),
+        "model.layers.0.self_attn.k_scale": torch.ones(()),
+        "model.norm.bias": torch.zeros(128),
+        f"{Q}.input_scale": torch.ones(1),
+        "v_head.summary.weight": torch.ones(1, 128),
+    }
+    expected = generate(small_engine(DENSE), [[5, 6]], 4)
+    assert generate(small_engine(with_tensors(tmp_path, DENSE, extras)), [[5, 6]], 4) == expected
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith("qwen3_5")])
+def test_an_unknown_layer_type_is_named(family, tmp_path):
+    kinds = ["full_attention", "chunked_attention"]
+    folder = edited_copy(DENSE, tmp_path, model_type=family, layer_types=kinds)
+    assert '"layer_types" has "chunked_attention"' in refusal(folder)
 
 
 def test_groups_that_do_not_exist(tmp_path):

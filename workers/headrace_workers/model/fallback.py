@@ -1,7 +1,8 @@
 """Other architectures: transformers' own modelling code, with our attention and linear layers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from headrace_kernels.attention.attend import Scoring, attend
 from headrace_kernels.attention.paged import Heads, rotate_and_store
+from headrace_kernels.runtime.errors import KernelError
 from headrace_workers.cache.specs import Paged
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.inventory import Naming
@@ -52,6 +54,7 @@ class BorrowedModel:
     def __init__(self, config: Any, heads: Heads, weights: Weights, context: int) -> None:
         self._heads, self._name = heads, config.model_type
         self._windows = _windows(config)
+        self._has_run = False
         self._model = _skeleton(config)
         _fill(self._model, weights)
 
@@ -66,9 +69,10 @@ class BorrowedModel:
     def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
         step = _Step(inputs, caches, self._heads, self._windows, self._name)
         ids, positions = inputs.token_ids.long()[None], inputs.batches[0].positions.long()[None]
-        result = self._body(
-            input_ids=ids, position_ids=positions, use_cache=False, headrace_step=step
-        )
+        with self._on_trial():
+            result = self._body(
+                input_ids=ids, position_ids=positions, use_cache=False, headrace_step=step
+            )
         if step.layers_done != len(caches):
             raise _refusal(
                 self._name, f"{step.layers_done} of its {len(caches)} layers used our attention"
@@ -77,8 +81,16 @@ class BorrowedModel:
         return hidden if inputs.wanted_rows is None else hidden.index_select(0, inputs.wanted_rows)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        with self._on_trial():
+            result = self._model(inputs_embeds=hidden[None], use_cache=False)
+        self._has_run = True
+        logits: torch.Tensor = result.logits[0]
         return logits.float().contiguous()
+
+    def _on_trial(self) -> AbstractContextManager[None]:
+        """Until the model has given logits once, a failure means that it cannot be served."""
+        failure = "its code in transformers does not run with our attention and linear layers"
+        return nullcontext() if self._has_run else _refusing(self._name, failure)
 
 
 def blueprint(stored: Config) -> Blueprint:
@@ -96,19 +108,16 @@ def blueprint(stored: Config) -> Blueprint:
         raise stored.error(f"transformers finds a fault: {error}") from error
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise _refusal(name, "it is not a decoder-only language model")
-    try:
+    with _refusing(name, "transformers cannot build it from this config"):
         reason = _obstacle(config)
-    except Exception as error:  # modelling code raises many kinds
-        reason = f"transformers cannot build it from this config ({type(error).__name__}: {error})"
-    if reason:
-        raise _refusal(name, reason)
-
-    queries = config.num_attention_heads
-    heads = Heads(
-        queries,
-        getattr(config, "num_key_value_heads", None) or queries,
-        getattr(config, "head_dim", None) or config.hidden_size // queries,
-    )
+        if reason:
+            raise _refusal(name, reason)
+        queries = config.num_attention_heads
+        heads = Heads(
+            queries,
+            getattr(config, "num_key_value_heads", None) or queries,
+            getattr(config, "head_dim", None) or config.hidden_size // queries,
+        )
     windows, context = _windows(config), config.max_position_embeddings
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this, it would change every row's rotations
@@ -140,8 +149,9 @@ def _obstacle(config: Any) -> str | None:
     odd = set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS
     if odd:
         return f"it has {', '.join(sorted(odd))} layers"
-    if any(parameter.dim() > 2 for parameter in _skeleton(config).parameters()):
-        return "it has experts or convolutions"
+    with torch.device("meta"):  # experts would take gigabytes, if only for a moment
+        if any(parameter.dim() > 2 for parameter in _skeleton(config).parameters()):
+            return "it has experts or convolutions"
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         return "it is an encoder"
     if not getattr(config, "max_position_embeddings", None):
@@ -164,8 +174,20 @@ def _refusal(name: str, reason: str) -> StartupError:
     )
 
 
+@contextmanager
+def _refusing(name: str, failure: str) -> Iterator[None]:
+    """Modelling code raises many kinds of error. Those that are not ours become one sentence."""
+    try:
+        yield
+    except (StartupError, KernelError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        words = str(error).strip().partition("\n")[0]
+        raise _refusal(name, f"{failure} ({type(error).__name__}: {words})") from error
+
+
 def _skeleton(config: Any) -> Any:
-    """The model without its parameters, but with its buffers, which no checkpoint holds."""
+    """The model without its parameters, but with its buffers, which few checkpoints hold."""
 
     def empty(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
@@ -181,6 +203,8 @@ def _skeleton(config: Any) -> Any:
 def _fill(model: Any, weights: Weights) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules()}
+    saved = model.state_dict().keys()
+    saved_buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
     stored_head = "embed_out" if weights.has("embed_out.weight") else names[head]  # for GPT-NeoX
     tied = head.weight is embedding.weight
     shared = weights.shared(f"{names[embedding]}.weight", f"{stored_head}.weight") if tied else None
@@ -203,6 +227,9 @@ def _fill(model: Any, weights: Weights) -> None:
             stored = shared if module is embedding and shared else f"{name}.{part}"
             tensor = weights.tensor(stored, *parameter.shape)
             setattr(module, part, nn.Parameter(tensor, requires_grad=False))
+    for name, buffer in saved_buffers.items():
+        if buffer.is_floating_point() and weights.has(name):
+            buffer.copy_(weights.tensor(name, *buffer.shape, dtype=buffer.dtype))
     if shared:
         bias = None if head.bias is None else weights.tensor(f"{stored_head}.bias", len(head.bias))
         linear = Linear.dense(embedding.weight, bias)

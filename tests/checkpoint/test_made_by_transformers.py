@@ -222,7 +222,7 @@ def test_the_rest_are_refused_by_name(kind, reason, tmp_path):
         small_engine(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["gptj", "bert-generation"])
+@pytest.mark.parametrize("kind", ["gptj", "modernbert-decoder"])
 def test_code_that_fails_only_when_it_runs_is_refused_by_name(kind, tmp_path):
     made(tmp_path, kind)
     with pytest.raises(StartupError, match=f'"{kind}" cannot be served: its code in transformers'):

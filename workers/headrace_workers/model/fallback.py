@@ -233,7 +233,7 @@ def _fill(model: Any, weights: Weights) -> None:
     if shared:
         bias = None if head.bias is None else weights.tensor(f"{stored_head}.bias", len(head.bias))
         linear = Linear.dense(embedding.weight, bias)
-        model.set_output_embeddings(_LinearModule(linear, in_float32=True))
+        model.set_submodule(names[head], _LinearModule(linear, in_float32=True))
     model.to(embedding.weight.device)
 
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.cheap_worker import expected_tokens
+from headrace_workers.cache.manager import CacheManager
 from headrace_workers.engine.interface import Request, Sampling
 from tests.cache.audit import LAYOUTS, audited_engine
 from tests.support.models import run, tokens_of
@@ -101,3 +102,38 @@ def test_blocks_behind_a_window_are_freed():
 def test_a_window_needs_only_its_last_blocks_for_a_hit():
     engine, prompt = audited_engine("window", 5, step_tokens=32), text(0, 500)
     assert [cached(engine, prompt) for _ in range(2)] == [0, 496]
+
+
+def test_a_prefix_that_a_hybrid_computes_again_is_held_once():
+    engine, system = audited_engine("hybrid", 200, step_tokens=1024), text(0, 320)
+    for n in (1, 2):
+        engine.add(Request(str(n), system + text(n, 8), 8))
+    for _ in range(5):
+        engine.step()
+    assert 200 - engine.load.free_blocks == 20 + 2 * (1 + LAYOUTS["hybrid"].state_blocks)
+
+
+@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+def test_a_preempted_sequence_goes_on_from_where_it_was(kind, monkeypatch):
+    engine, prompt, rows = audited_engine(kind, 200, slots=1), text(0, 20), []
+    launch = engine._runner.launch
+    monkeypatch.setattr(
+        engine._runner, "launch", lambda plan: rows.append(plan.chunks[0].rows) or launch(plan)
+    )
+    engine.add(Request("idle", prompt, 300, idle=True))
+    outputs = [output for _ in range(250) for output in engine.step()]
+    engine.add(Request("live", [6], 1))
+    while engine.busy:
+        outputs += engine.step()
+    assert tokens_of(o for o in outputs if o.id == "idle") == expected_tokens(prompt, 300)
+    assert engine.load.preemptions == 1
+    assert sum(rows) <= 320 + (16 if kind == "plain" else 0)
+
+
+def test_a_prompt_that_must_wait_for_room_is_not_looked_up_at_every_step(monkeypatch):
+    engine, limits, find = audited_engine("plain", 20), [], CacheManager.find
+    monkeypatch.setattr(
+        CacheManager, "find", lambda *given: limits.append(given[2]) or find(*given)
+    )
+    run(engine, Request("first", text(0, 100), 100), Request("second", text(1, 250), 1))
+    assert limits.count(249) == 2

@@ -21,7 +21,7 @@ def test_the_pool_never_gives_away_a_held_block(actions):
             blocks = hits + pool.allocate(fresh)
             assert not in_use & set(blocks[len(hits) :])
             assert len(set(blocks)) == len(blocks)
-            for block, name in zip(blocks, names, strict=True):
+            for block, name in list(zip(blocks, names, strict=True))[len(hits) :]:
                 pool.name(block, name)
                 contents[block] = name
             held.append(blocks)
@@ -30,13 +30,13 @@ def test_the_pool_never_gives_away_a_held_block(actions):
         assert pool.free == 8 - len({block for blocks in held for block in blocks})
 
 
-def test_the_deposit_that_was_used_longest_ago_is_evicted_whole():
+def test_the_bundle_that_was_used_longest_ago_is_evicted_whole():
     forgotten = []
     pool = BlockPool(7, forgotten.append)
     first, second = pool.allocate(3), pool.allocate(3)
-    pool.deposit(first, "first")
-    pool.deposit(second, "second")
+    pool.cache_bundle(first, "first")
+    pool.cache_bundle(second, "second")
     pool.refresh("first")
     assert not set(pool.allocate(2)) & set(first)
     assert (forgotten, pool.free) == (["second"], 5)
-    assert (pool.withdraw("first"), pool.free) == (first, 2)
+    assert (pool.take_bundle("first"), pool.free) == (first, 2)

@@ -212,6 +212,7 @@ def test_gpt2_gives_transformers_greedy_text():
         ("deepseek_v3", "experts"),  # which are too large to make, even for a moment
         ("nemotron_h", "does not declare support"),
         ("gemma4_text", "transformers cannot build it from this config .*head_dim"),
+        ("qwen3_5_moe", "experts"),
         ("t5", "not a decoder-only"),
         ("unheard-of", "does not know it"),
     ],

@@ -150,3 +150,22 @@ def test_the_smallest_cache_holds_a_state_and_the_whole_context():
     engine = small_engine(HYBRID, cache_tokens=64)
     assert engine.limits.max_total_tokens == 64
     assert [len(tokens) for tokens in generate(engine, [[5] * 40, [6] * 40], 24)] == [24, 24]
+
+
+@pytest.mark.parametrize("repeats", [0, 1, 3])
+def test_the_prefixes_that_releases_of_transformers_write(repeats, tmp_path):
+    def rename(weights):
+        for name in list(weights):
+            renamed = name.replace("language_model.", "language_model." * repeats)
+            weights[renamed.replace("visual.", "language_model.visual.")] = weights.pop(name)
+
+    folder = edited_copy(HYBRID, tmp_path, rename)
+    assert generate(small_engine(folder), [[5, 6]], 4) == generate(
+        small_engine(HYBRID), [[5, 6]], 4
+    )
+
+
+def test_yarn_that_is_added_at_the_top_of_the_config(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048}
+    engine = small_engine(edited_copy(HYBRID, tmp_path, rope_scaling=yarn), cache_tokens=8192)
+    assert engine.limits.max_total_tokens == 4096

@@ -95,7 +95,7 @@ def test_a_tensor_that_nothing_reads_is_named(source, name, tmp_path):
 
 def test_many_unread_tensors_are_counted(tmp_path):
     words = refusal(with_tensors(tmp_path, DENSE, {f"x.{i}": torch.ones(1) for i in range(30)}))
-    assert words.splitlines()[9] == "  and 22 more"
+    assert words.splitlines()[21] == "  and 10 more"
 
 
 def test_harmless_extras_still_load(tmp_path):
@@ -108,6 +108,16 @@ def test_harmless_extras_still_load(tmp_path):
     }
     expected = generate(small_engine(DENSE), [[5, 6]], 4)
     assert generate(small_engine(with_tensors(tmp_path, DENSE, extras)), [[5, 6]], 4) == expected
+
+
+def test_compressed_tensors_that_was_saved_without_compression(tmp_path):
+    scales = {
+        f"{Q}.weight_scale": torch.ones(128, 1),
+        f"{Q}.weight_zero_point": torch.zeros(128, 1),
+    }
+    settings = {"quant_method": "compressed-tensors", "quantization_status": "frozen"}
+    folder = edited_copy(DENSE, tmp_path, lambda w: w.update(scales), quantization_config=settings)
+    assert generate(small_engine(folder), [[5, 6]], 4) == generate(small_engine(DENSE), [[5, 6]], 4)
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith("qwen3_5")])
@@ -133,6 +143,7 @@ def test_act_order_without_its_index(tmp_path):
     [
         ({"rope_scaling": {"rope_type": "spiral"}}, 'RoPE kind "spiral"'),
         ({"rope_scaling": {"rope_type": "linear"}}, '"factor" is missing'),
+        ({"rope_theta": float("inf")}, '"rope_theta" is Infinity'),
         ({"hidden_size": "wide"}, '"hidden_size" is "wide"'),
         ({"num_key_value_heads": 3}, "2 heads of size 64 on 3 KV heads"),
         ({"model_type": None}, '"model_type" is missing'),

@@ -15,17 +15,17 @@ __device__ inline void multiply(Square& key_key, Square& query_key, const u16* q
   _Pragma("unroll 2") for (int start = 0; start < DIM; start += 32) {
     Vector<u32, 4> q[CHUNK / 8], k[CHUNK / 8];
     UNROLL for (int n = 0; n < CHUNK / 8; ++n) {
-      const u16* query = queries + i64(min(8 * n + g, rows - 1)) * CHANNELS + start + 8 * t;
-      q[n] = load_pairs(query);
-      k[n] = load_pairs(query + KEYS_START);
+      const u16* source = queries + i64(min(8 * n + g, rows - 1)) * CHANNELS + start + 8 * t;
+      q[n] = load_pairs(source);
+      k[n] = load_pairs(source + KEYS_START);
     }
     UNROLL for (int i = 0; i < 4; i += 2)
       UNROLL for (int m = 0; m < CHUNK / 16; ++m) {
         const u32 keys[4] = {k[2 * m][i], k[2 * m + 1][i], k[2 * m][i + 1], k[2 * m + 1][i + 1]};
-        const u32 asks[4] = {q[2 * m][i], q[2 * m + 1][i], q[2 * m][i + 1], q[2 * m + 1][i + 1]};
+        const u32 query[4] = {q[2 * m][i], q[2 * m + 1][i], q[2 * m][i + 1], q[2 * m + 1][i + 1]};
         UNROLL for (int n = 0; n < 2 * m + 2; ++n) {
           mma(key_key[m][n], keys, k[n][i], k[n][i + 1]);
-          mma(query_key[m][n], asks, k[n][i], k[n][i + 1]);
+          mma(query_key[m][n], query, k[n][i], k[n][i + 1]);
         }
       }
   }

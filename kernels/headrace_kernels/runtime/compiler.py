@@ -127,7 +127,8 @@ class CodeCache:
 
 
 def _default_folder() -> Path:
-    if chosen := os.environ.get("HEADRACE_CACHE_DIR"):
+    chosen = os.environ.get("HEADRACE_CACHE_DIR")
+    if chosen:
         return Path(chosen) / "kernels"
     # Unlike Path.home(), this does not raise for a container's user who has no home.
     home_cache = os.path.expanduser("~/.cache")  # noqa: PTH111

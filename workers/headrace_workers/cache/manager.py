@@ -37,8 +37,9 @@ class Allocation:
     prefixes: Prefixes
     tables: "tuple[array[int], ...]"
     named_blocks: int
-    stops: list[int]  # ascending: where a chunk must end, so that a snapshot can be taken
+    snapshot_points: list[int]  # ascending: where a chunk must end, so that a snapshot can be taken
     snapshots: list[SnapshotName] = field(default_factory=list)  # that it took or started from
+    duplicates: list[tuple[int, int]] = field(default_factory=list)  # (group, index), to be shared
 
     @property
     def blocks(self) -> int:
@@ -50,7 +51,7 @@ class CacheManager:
 
     def __init__(self, layout: CacheLayout, blocks: int, step_tokens: int) -> None:
         self._layout, self._step_tokens = layout, step_tokens
-        self._pool = BlockPool[BlockName | SnapshotName](blocks, self._count_out)
+        self._pool = BlockPool[BlockName | SnapshotName](blocks, self._on_evicted)
         self._snapshots_after: Counter[bytes] = Counter()  # spares a search of every position
         self._copies: list[BlockCopy] = []
 
@@ -82,18 +83,20 @@ class CacheManager:
         snapshots = self._snapshot_positions(prefixes, boundaries, limit)
         return Hit(next(filter(is_paged_in, snapshots), 0), paged_tokens)
 
-    def is_coming(self, prefixes: Prefixes, hit: Hit, limit: int, other: Allocation) -> bool:
+    def snapshot_is_due(self, prefixes: Prefixes, hit: Hit, limit: int, other: Allocation) -> bool:
         """Whether `other` is about to take a snapshot that would give a better hit."""
         return any(
-            hit.tokens + _LEAST_SNAPSHOT_GAIN <= stop <= limit
-            and prefixes.snapshot_name(stop) == other.prefixes.snapshot_name(stop)
-            for stop in other.stops
+            hit.tokens + _LEAST_SNAPSHOT_GAIN <= point <= limit
+            and prefixes.snapshot_name(point) == other.prefixes.snapshot_name(point)
+            for point in other.snapshot_points
         )
 
-    def admit(self, prefixes: Prefixes, hit: Hit, wanted: int, reusable: int) -> Allocation | None:
+    def admit(
+        self, prefixes: Prefixes, hit: Hit, wanted: int, reusable_tokens: int
+    ) -> Allocation | None:
         """Blocks for a sequence of `wanted` tokens that starts from a hit, if there is room.
 
-        `reusable` is how many of its tokens a later request is likely to start with.
+        `reusable_tokens` is how many of its tokens a later request is likely to start with.
         """
         layout, pool = self._layout, self._pool
         tables = [self._hit_table(prefixes, hit, group) for group in range(len(layout.windows))]
@@ -103,9 +106,9 @@ class CacheManager:
             return None
         pool.hold(shared)
 
-        # The snapshot is withdrawn first, so that allocating the rest cannot evict it.
+        # The snapshot is taken out first, so that allocating the rest cannot evict it.
         restores = bool(layout.state_blocks and hit.tokens)
-        snapshot = pool.withdraw(prefixes.snapshot_name(hit.tokens)) if restores else ()
+        snapshot = pool.take_bundle(prefixes.snapshot_name(hit.tokens)) if restores else ()
         has_tails = len(snapshot) > layout.state_blocks
         fresh = [pool.allocate(count - has_tails) for count in missing]
         private = (
@@ -117,17 +120,23 @@ class CacheManager:
         states, tails = private[: layout.state_blocks], private[layout.state_blocks :]
         for group, table in enumerate(tables):
             table.extend([*tails[group : group + 1], *fresh[group]])
-        allocation = Allocation(prefixes, tuple(tables), hit.tokens // BLOCK_TOKENS, stops=[])
+        allocation = Allocation(
+            prefixes, tuple(tables), hit.tokens // BLOCK_TOKENS, snapshot_points=[]
+        )
         if layout.state_blocks:
             allocation.tables += (array("i", states),)
             # Where this prompt leaves a cached one, a third is likely to leave it too.
-            places = {hit.paged_tokens, reusable}
-            allocation.stops = sorted(p for p in places if p >= hit.tokens + _LEAST_SNAPSHOT_GAIN)
+            places = {hit.paged_tokens, reusable_tokens}
+            allocation.snapshot_points = sorted(
+                p for p in places if p >= hit.tokens + _LEAST_SNAPSHOT_GAIN
+            )
             allocation.snapshots.append(prefixes.snapshot_name(hit.tokens))
         return allocation
 
     def grow(self, allocation: Allocation, computed: int, wanted: int) -> bool:
         """Get ready for the sequence's next chunk. False if there is no room."""
+        if allocation.duplicates:
+            self._share_duplicates(allocation)
         if any(self._layout.windows):
             self._free_behind_windows(allocation, computed)
         missing = self._missing(allocation.tables, computed, wanted)
@@ -138,8 +147,8 @@ class CacheManager:
             for group, count in enumerate(missing):
                 tables[group] = tables[group] + array("i", self._pool.allocate(count))
             allocation.tables = tuple(tables)
-        if allocation.stops and allocation.stops[0] == computed:
-            self._take_snapshot(allocation, allocation.stops.pop(0))
+        if allocation.snapshot_points and allocation.snapshot_points[0] == computed:
+            self._take_snapshot(allocation, allocation.snapshot_points.pop(0))
         return True
 
     def publish(self, allocation: Allocation, computed: int) -> None:
@@ -153,16 +162,18 @@ class CacheManager:
         for index in range(allocation.named_blocks, full):
             for group in range(len(self._layout.windows)):
                 block = allocation.tables[group][index]
-                if block != FREED:
-                    self._pool.name(block, prefixes.block_name(index, group))
+                name = prefixes.block_name(index, group)
+                if block != FREED and not self._pool.name(block, name):
+                    allocation.duplicates.append((group, index))
             allocation.named_blocks = index + 1
 
     def release(self, allocation: Allocation, computed: int) -> None:
         """The sequence's own state becomes a snapshot, which costs no copy."""
         self.publish(allocation, computed)
+        self._share_duplicates(allocation)
         private = self._private_blocks(allocation, computed)
         if self._lacks_snapshot(allocation.prefixes, computed):
-            self._deposit(private, allocation.prefixes.snapshot_name(computed))
+            self._keep_snapshot(private, allocation.prefixes.snapshot_name(computed))
         else:
             self._pool.release(private)
         # An ending is evicted before the prefix that it needs.
@@ -215,6 +226,20 @@ class CacheManager:
             missing.append(reach - len(table))
         return missing
 
+    def _share_duplicates(self, allocation: Allocation) -> None:
+        """Swap blocks that were computed again for the cached ones, once their step is launched.
+
+        A hybrid recomputes any cached prefix that has no snapshot.
+        """
+        tables = [table[:] for table in allocation.tables]
+        for group, index in allocation.duplicates:
+            name, own = allocation.prefixes.block_name(index, group), tables[group][index]
+            if not self._pool.name(own, name):  # unless the other has been evicted meanwhile
+                tables[group][index] = self._pool.block_named(name)
+                self._pool.hold([tables[group][index]])
+                self._pool.release([own])
+        allocation.tables, allocation.duplicates = tuple(tables), []
+
     def _free_behind_windows(self, allocation: Allocation, computed: int) -> None:
         tables = list(allocation.tables)
         for group, window in enumerate(self._layout.windows):
@@ -243,14 +268,14 @@ class CacheManager:
         sources = self._private_blocks(allocation, position)
         if self._lacks_snapshot(allocation.prefixes, position) and len(sources) <= self._pool.free:
             allocation.snapshots.append(allocation.prefixes.snapshot_name(position))
-            self._deposit(self._copy(sources), allocation.snapshots[-1])
+            self._keep_snapshot(self._copy(sources), allocation.snapshots[-1])
 
     def _restore(self, prefixes: Prefixes, hit: Hit, snapshot: Sequence[int]) -> Sequence[int]:
-        """A copy of a withdrawn snapshot, or if there is no room for both, the snapshot itself."""
+        """A copy of the snapshot, or if there is no room for both, the snapshot itself."""
         if len(snapshot) > self._pool.free:
             return snapshot
         copy = self._copy(snapshot)
-        self._deposit(snapshot, prefixes.snapshot_name(hit.tokens))
+        self._keep_snapshot(snapshot, prefixes.snapshot_name(hit.tokens))
         return copy
 
     def _copy(self, sources: Sequence[int]) -> Sequence[int]:
@@ -258,11 +283,11 @@ class CacheManager:
         self._copies.append(BlockCopy(tuple(sources), targets))
         return targets
 
-    def _deposit(self, blocks: Sequence[int], name: SnapshotName) -> None:
-        self._pool.deposit(blocks, name)
+    def _keep_snapshot(self, blocks: Sequence[int], name: SnapshotName) -> None:
+        self._pool.cache_bundle(blocks, name)
         self._snapshots_after[name.digest] += 1
 
-    def _count_out(self, name: BlockName | SnapshotName) -> None:
+    def _on_evicted(self, name: BlockName | SnapshotName) -> None:
         if isinstance(name, SnapshotName):
             self._snapshots_after[name.digest] -= 1
             if not self._snapshots_after[name.digest]:

@@ -10,13 +10,14 @@ Name = TypeVar("Name", bound=Hashable)
 class BlockPool(Generic[Name]):
     """Blocks with reference counts, and names by which their contents can be found again.
 
-    A name stands for one block, which several may hold, or for a deposit of blocks, which nobody
+    A name stands for one block, which several may hold, or for a bundle of blocks, which nobody
     holds. Named blocks that nobody holds count as free. Nameless ones are taken first, and then the
     name that was used longest ago is evicted. `forgotten` hears of each name that ends.
     """
 
     def __init__(self, total: int, forgotten: Callable[[Name], None] = lambda name: None) -> None:
-        self.total = self.free = total
+        self.total = total
+        self.free = total  # counts the cached blocks that nobody holds
         self._forgotten = forgotten
         self._holders = [0] * total
         self._blank = list(reversed(range(total)))
@@ -30,11 +31,13 @@ class BlockPool(Generic[Name]):
     def block_named(self, name: Name) -> int:
         return self._named[name][0]
 
-    def name(self, block: int, name: Name) -> None:
-        """Lets others find a held block. The first block to be given a name keeps it."""
-        if block not in self._names and name not in self._named:
-            self._names[block] = name
-            self._named[name] = (block,)
+    def name(self, block: int, name: Name) -> bool:
+        """Lets others find a held block that has no name yet. False if the name is taken."""
+        if name in self._named:
+            return False
+        self._names[block] = name
+        self._named[name] = (block,)
+        return True
 
     def count_unheld(self, blocks: Iterable[int]) -> int:
         return sum(not self._holders[block] for block in blocks)
@@ -67,7 +70,7 @@ class BlockPool(Generic[Name]):
             else:
                 self._blank.append(block)
 
-    def deposit(self, blocks: Sequence[int], name: Name) -> None:
+    def cache_bundle(self, blocks: Sequence[int], name: Name) -> None:
         """Release nameless blocks that have one holder, and keep them together under a new name."""
         for block in blocks:
             self._holders[block] = 0
@@ -75,8 +78,8 @@ class BlockPool(Generic[Name]):
         self._named[name] = blocks
         self._evictable[name] = None
 
-    def withdraw(self, name: Name) -> Sequence[int]:
-        """Hold a deposit's blocks. Its name ends."""
+    def take_bundle(self, name: Name) -> Sequence[int]:
+        """Hold a bundle's blocks. Its name ends."""
         blocks = self._forget(name)
         self._seize(blocks)
         return blocks

@@ -50,7 +50,7 @@ class Config:
         return self.get(Annotated[int, msgspec.Meta(gt=0)], *keys, default=default)
 
     def number(self, *keys: str, default: T = _REQUIRED) -> float | T:
-        return self.get(Annotated[float, msgspec.Meta(gt=0)], *keys, default=default)
+        return self.get(Annotated[float, msgspec.Meta(gt=0, lt=1e300)], *keys, default=default)
 
     def flag(self, *keys: str, default: bool = False) -> bool:
         return self.get(bool, *keys, default=default)

@@ -30,9 +30,11 @@ def choose_weights(names: Collection[str], where: str) -> list[str]:
         )
         if found:
             return [index] if index in names else found
-    if indexes := [index for index in INDEXES if index in names]:
+    indexes = [index for index in INDEXES if index in names]
+    if indexes:
         return indexes[:1]
-    if gguf := next((name for name in sorted(names) if name.endswith(".gguf")), None):
+    gguf = next((name for name in sorted(names) if name.endswith(".gguf")), None)
+    if gguf:
         raise StartupError(
             f"{where} holds GGUF weights ({gguf}), which Headrace does not read. Use a GPTQ or AWQ "
             "copy of the model, or the original with --quantize int4."
@@ -60,7 +62,8 @@ def weight_files(folder: Path) -> list[Path]:
     names = choose_weights([path.name for path in folder.iterdir()], str(folder))
     if names[0] in INDEXES:
         names = shards_of(folder / names[0])
-    if missing := [name for name in names if not (folder / name).is_file()]:
+    missing = [name for name in names if not (folder / name).is_file()]
+    if missing:
         raise StartupError(
             f"{folder} is missing {len(missing)} of its {len(names)} weight files: "
             f"{', '.join(missing)}. Download them again."

@@ -9,7 +9,7 @@ from headrace_workers.checkpoint.store import Stored, TensorStore
 # Tools leave these in checkpoints, and the text does not depend on them.
 _HARMLESS = (
     r"\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",  # RoPE's tables, which we compute
-    r"\.(attn|attention)\.(bias|masked_bias)$|\.(causal_mask|position_ids)$",  # the same of masks
+    r"\.(attn|attention)\.(bias|masked_bias)$|\.(causal_mask|position_ids)$",  # fixed masks
     r"\.(input|output)_(scale|scale_ub|zero_point)$",  # for quantized activations
     r"\.(q|k|v|kv|prob)_(scale|zero_point)$",  # for a quantized cache
     r"\._extra_state$",  # Transformer Engine's statistics from training
@@ -23,9 +23,8 @@ class Naming:
     """What a family knows of its checkpoints' tensor names, beyond those that it reads."""
 
     skipped: tuple[str, ...] = ()  # patterns of names that it leaves out on purpose
-    aliases: Mapping[str, str] = field(
-        default_factory=dict
-    )  # a prefix, and another that it may have
+    # For a prefix of its names, the others that tools write in its place.
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 class Inventory:
@@ -64,9 +63,9 @@ class Inventory:
 
     def _stored_name(self, name: str) -> str | None:
         spellings = [name]
-        for prefix, alias in self._naming.aliases.items():
+        for prefix, aliases in self._naming.aliases.items():
             if name.startswith(prefix):
-                spellings.append(alias + name.removeprefix(prefix))
+                spellings += [alias + name.removeprefix(prefix) for alias in aliases]
         # A model that was saved without its output head lacks the first part of each name.
         spellings += [spelling.partition(".")[2] for spelling in spellings]
         return next((spelling for spelling in spellings if spelling in self._store.tensors), None)

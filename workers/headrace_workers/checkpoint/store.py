@@ -56,7 +56,8 @@ class TensorStore:
         for path in weight_files(folder):
             refuse_lfs_pointer(path)
             found = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
-            if twice := next((name for name in found if name in tensors), None):
+            twice = next((name for name in found if name in tensors), None)
+            if twice:
                 raise StartupError(
                     f"Both {homes[twice].name} and {path.name} in {folder} hold {twice}. "
                     "Keep one set of weights in the folder."

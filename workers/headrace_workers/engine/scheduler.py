@@ -21,12 +21,13 @@ class _Planned(NamedTuple):
     sequence: Sequence
     allocation: Allocation
     chunk: Chunk
-    closes_gap: bool
+    catches_up: bool
 
     @property
     def void(self) -> bool:
-        """The sequence has stopped running since, though it may have started again."""
-        return self.sequence.allocation is not self.allocation
+        """The sequence has stopped since. If it was only preempted, a draw still counts."""
+        stopped = self.sequence.allocation is not self.allocation
+        return stopped and not (self.chunk.draws and self.sequence.in_flight)
 
 
 @dataclass
@@ -89,9 +90,12 @@ class Scheduler:
 
     def remove(self, request_id: str) -> None:
         sequence = self._sequences.pop(request_id, None)
-        if sequence and sequence.allocation:
+        if sequence is None:
+            return
+        sequence.in_flight = 0
+        if sequence.allocation:
             self._stop(sequence)
-        elif sequence:
+        else:
             self._lane_of(sequence).waiting.remove(sequence)
 
     def schedule(self) -> Plan | None:
@@ -134,7 +138,7 @@ class Scheduler:
                 continue
             if sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += results.scores.get(sequence.slot, ())
-            if planned.closes_gap:
+            if planned.catches_up:
                 output = sequence.accept(results)
                 outputs.append(output)
                 if output.finish:
@@ -188,23 +192,30 @@ class Scheduler:
     def _admit(self, lane: _Lane) -> bool:
         """Start the lane's first waiting sequence, unless it has to wait longer."""
         sequence, cache = lane.waiting[0], self._cache
+        if sequence.in_flight:  # it was preempted, and its state has gone past the known tokens
+            return False
         # The last token is always computed, for its logits. Scoring needs the logits of all.
         limit = sequence.wanted - 1 if sequence.prompt_logprobs is None else 0
         while True:
-            if self._slots:
+            # Searching the cache for a long prompt at every step would slow the others.
+            if self._slots and cache.free_blocks > sequence.refused_with_free:
                 hit = cache.find(sequence.prefixes, limit)
                 others = lane.allocations if self._limits.recurrent else []
-                if any(cache.is_coming(sequence.prefixes, hit, limit, other) for other in others):
+                if any(
+                    cache.snapshot_is_due(sequence.prefixes, hit, limit, other) for other in others
+                ):
                     return False
                 sequence.allocation = cache.admit(
-                    sequence.prefixes, hit, sequence.wanted, sequence.reusable
+                    sequence.prefixes, hit, sequence.wanted, sequence.reusable_tokens
                 )
                 if sequence.allocation:
                     break
+                sequence.refused_with_free = cache.free_blocks
             if lane is self._idle or not self._idle.running:
                 return False
             self._preempt(self._idle.running[-1])
 
+        sequence.refused_with_free = -1
         sequence.computed, sequence.slot = hit.tokens, self._slots.pop()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(hit.tokens, len(sequence.request.prompt))
@@ -214,9 +225,9 @@ class Scheduler:
     def _advance(self, sequence: Sequence, budget: int, draft: _Draft) -> None:
         allocation, request, start = sequence.allocation, sequence.request, sequence.computed
         assert allocation
-        end = min(sequence.wanted, start + budget - draft.tokens, *allocation.stops[:1])
-        closes_gap = end == sequence.wanted
-        draws = int(closes_gap and sequence.budget_left > 0)
+        end = min(sequence.wanted, start + budget - draft.tokens, *allocation.snapshot_points[:1])
+        catches_up = end == sequence.wanted
+        draws = int(catches_up and sequence.budget_left > 0)
         scored = None
         if sequence.prompt_logprobs is not None:
             scored = sequence.tokens[start + 1 : min(end + 1, len(request.prompt))]
@@ -224,7 +235,7 @@ class Scheduler:
         chunk = Chunk(
             sequence.slot, start, end, tokens, allocation.tables, draws, request.logprobs, scored
         )
-        draft.planned.append(_Planned(sequence, allocation, chunk, closes_gap))
+        draft.planned.append(_Planned(sequence, allocation, chunk, catches_up))
         draft.tokens += end - start
         sequence.computed = end
         sequence.in_flight += draws
@@ -241,6 +252,6 @@ class Scheduler:
         self._cache.release(sequence.allocation, sequence.computed)
         self._slots.append(sequence.slot)
         sequence.allocation = None
-        sequence.computed = sequence.in_flight = 0
-        if sequence.prompt_logprobs:
+        sequence.computed = 0
+        if sequence.prompt_logprobs and not sequence.in_flight:  # it will be scored from the start
             sequence.prompt_logprobs = []

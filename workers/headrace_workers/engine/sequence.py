@@ -19,6 +19,7 @@ class Sequence:
         self.computed = 0  # tokens that are in the cache, or on their way
         self.allocation: Allocation | None = None  # while it runs
         self.slot = 0  # while it runs
+        self.refused_with_free = -1  # blocks, when it last did not fit
         self.cached_tokens: int | None = None  # at its first admission
         self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
 
@@ -32,7 +33,7 @@ class Sequence:
         return len(self.request.prompt) + self.request.max_tokens - self.wanted
 
     @property
-    def reusable(self) -> int:
+    def reusable_tokens(self) -> int:
         """How many tokens a later request is likely to start with.
 
         Chat templates drop old reasoning, so the next turn differs from the assistant's header on.
@@ -41,7 +42,7 @@ class Sequence:
         return len(self.request.prompt) - max(self.request.header_tokens, 1)
 
     def accept(self, results: Results) -> Output:
-        """Take the results of a chunk that closed the gap."""
+        """Take the results of a chunk that caught up with `wanted`."""
         request = self.request
         output = Output(request.id, [], cached_tokens=self.cached_tokens or 0)
         output.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None

@@ -141,8 +141,9 @@ def blueprint(stored: Config) -> Blueprint:
 
 
 def _obstacle(config: Any) -> str | None:
-    if config.get_text_config() is not config:
-        return "it is multimodal"
+    text = config.get_text_config()
+    if text is not config:
+        return "it has experts" if getattr(text, "num_experts", None) else "it is multimodal"
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not model_class.is_backend_compatible():
         return "its code in transformers does not declare support for other attention backends"

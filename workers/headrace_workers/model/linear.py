@@ -46,21 +46,21 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class Segment:
     columns: slice
     weight: Packed | torch.Tensor
     bias: torch.Tensor | None
 
 
 class Linear:
-    """Usually one gemm. Layers whose formats or groupings differ stay separate parts."""
+    """Usually one gemm. Layers whose formats or groupings differ stay separate segments."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = parts
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
 
     @classmethod
     def dense(cls, weight: torch.Tensor, bias: torch.Tensor | None = None) -> "Linear":
-        return cls([Part(slice(0, len(weight)), weight, bias)])
+        return cls([Segment(slice(0, len(weight)), weight, bias)])
 
     @classmethod
     def of(cls, matrices: list[Matrix], bias: torch.Tensor, projection: Projection) -> "Linear":
@@ -69,7 +69,7 @@ class Linear:
             order = projection.output_order.to(bias.device)
             matrices[0] = _placed(matrices[0], bias)[order]
             bias = torch.cat([bias[order], bias[len(order) :]])
-        parts, start = [], 0
+        segments, start = [], 0
         while matrices:
             run = [_placed(matrices.pop(0), bias)]
             while matrices:
@@ -80,23 +80,23 @@ class Linear:
             columns = slice(start, start + sum(matrix.shape[0] for matrix in run))
             start = columns.stop
             own_bias = bias[columns].clone() if bias[columns].any() else None
-            parts.append(Part(columns, _joined(run, bias.dtype), own_bias))
-        return cls(parts)
+            segments.append(Segment(columns, _joined(run, bias.dtype), own_bias))
+        return cls(segments)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        out = x.new_empty(len(x), self.parts[-1].columns.stop)
-        for part in self.parts:
-            target = out if len(self.parts) == 1 else out[:, part.columns]
-            if isinstance(part.weight, Packed):
-                gemm(x, part.weight, part.bias, target)
+        out = x.new_empty(len(x), self.segments[-1].columns.stop)
+        for segment in self.segments:
+            target = out if len(self.segments) == 1 else out[:, segment.columns]
+            if isinstance(segment.weight, Packed):
+                gemm(x, segment.weight, segment.bias, target)
             else:
-                dense_gemm(x, part.weight, part.bias, target)
+                dense_gemm(x, segment.weight, segment.bias, target)
         return out
 
     def in_float32(self, x: torch.Tensor) -> torch.Tensor:
         """For logits, which rounding to 16 bits would leave with many ties."""
-        weight, bias = self.parts[0].weight, self.parts[0].bias
-        if x.is_cuda and len(self.parts) == 1 and isinstance(weight, torch.Tensor):
+        weight, bias = self.segments[0].weight, self.segments[0].bias
+        if x.is_cuda and len(self.segments) == 1 and isinstance(weight, torch.Tensor):
             logits = torch.mm(x, weight.T, out_dtype=torch.float32)
             return logits if bias is None else logits.add_(bias)
         return self(x).float()

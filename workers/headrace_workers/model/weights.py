@@ -32,7 +32,14 @@ from headrace_workers.model.linear import Linear, Projection
 log = logging.getLogger(__name__)
 
 
-_MAX_NAMED = 8
+_MAX_LISTED = 20
+
+
+def _listed(findings: Iterable[str]) -> str:
+    lines = list(findings)
+    if len(lines) > _MAX_LISTED:
+        lines[_MAX_LISTED:] = [f"and {len(lines) - _MAX_LISTED} more"]
+    return "".join(f"\n  {line}" for line in lines)
 
 
 class _Reader:
@@ -84,9 +91,8 @@ class _Reader:
         )
 
     def _refusal(self, findings: Iterable[str]) -> StartupError:
-        listed = "".join(f"\n  {finding}" for finding in findings)
         return StartupError(
-            f"The weights of {self._checkpoint.name} cannot be used:{listed}\n"
+            f"The weights of {self._checkpoint.name} cannot be used:{_listed(findings)}\n"
             "Download the model again, or check that config.json belongs with these weights."
         )
 
@@ -148,12 +154,9 @@ class Survey(_Reader):
             raise self._refusal(self._findings)
         unread = self._tensors.unread()
         if unread:
-            listed = "".join(f"\n  {name}" for name in unread[:_MAX_NAMED])
-            if len(unread) > _MAX_NAMED:
-                listed += f"\n  and {len(unread) - _MAX_NAMED} more"
             raise StartupError(
                 f"{self._checkpoint.name} has tensors that the model in its config.json does not "
-                f"use, and its text could be wrong without them:{listed}\n"
+                f"use, and its text could be wrong without them:{_listed(unread)}\n"
                 "Check that config.json belongs with these weights. If the tensors are not needed, "
                 "save the model again without them."
             )

@@ -23,7 +23,7 @@ from headrace_workers.model.weights import Loader
 from headrace_workers.startup.hardware import Hardware, find_hardware
 from headrace_workers.startup.memory import gigabytes
 from headrace_workers.startup.phases import Phases
-from headrace_workers.startup.planning import Plan, make_plan, read_blueprint
+from headrace_workers.startup.planning import StartupPlan, make_plan, read_blueprint
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def load_engine(
     return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan))
 
 
-def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> Plan:
+def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> StartupPlan:
     with phases("architecture"):
         blueprint = read_blueprint(checkpoint.config)
         hardware = find_hardware(options.device)
@@ -94,7 +94,7 @@ def run_test_kernel(hardware: Hardware) -> None:
         )
 
 
-def _warm_engine(plan: Plan, model: Model, phases: Phases) -> Engine:
+def _warm_engine(plan: StartupPlan, model: Model, phases: Phases) -> Engine:
     limits, layout, blocks = plan.memory.limits, plan.memory.layout, plan.memory.cache_blocks
     shapes = graph_shapes(limits) if plan.hardware.is_gpu and plan.blueprint.replayable else []
     with phases("warm-up", total=len(shapes)) as advance:
@@ -126,7 +126,7 @@ def trial_requests(limits: Limits, tokens: int) -> Iterator[Request]:
         yield Request(f"warm-up-{start}", prompt, min(2, room), logprobs=1)
 
 
-def _not_finite(plan: Plan) -> StartupError:
+def _not_finite(plan: StartupPlan) -> StartupError:
     advice = "Check the weights for NaN, or download them again."
     if plan.dtype == torch.float16:
         advice = "Try --dtype bfloat16, whose range is wider, or download the weights again."
@@ -134,7 +134,7 @@ def _not_finite(plan: Plan) -> StartupError:
 
 
 @contextmanager
-def _explaining_memory(plan: Plan) -> Iterator[None]:
+def _explaining_memory(plan: StartupPlan) -> Iterator[None]:
     """Only torch's own out-of-memory error is called that. Any other keeps its words."""
     try:
         yield
@@ -148,7 +148,7 @@ def _explaining_memory(plan: Plan) -> Iterator[None]:
         ) from error
 
 
-def _fingerprint(plan: Plan) -> str:
+def _fingerprint(plan: StartupPlan) -> str:
     settings = json.dumps(
         [plan.checkpoint.config.values, plan.mode and plan.mode.name], sort_keys=True
     )

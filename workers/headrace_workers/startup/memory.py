@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from headrace_workers.cache.layout import CacheLayout
+from headrace_workers.cache.specs import BLOCK_TOKENS, blocks_for
 from headrace_workers.engine.interface import EngineOptions, Limits
 from headrace_workers.errors import StartupError
 from headrace_workers.model.interface import Blueprint
@@ -75,6 +76,7 @@ def plan_memory(
     longest = options.max_total_tokens or model.context
     if options.cache_tokens:
         blocks = layout.blocks_to_keep(options.cache_tokens)
+        longest = min(longest, blocks_for(options.cache_tokens) * BLOCK_TOKENS)
     else:
         room = int(0.95 * (hardware.free_bytes - weights - scratch))
         if not hardware.is_gpu:

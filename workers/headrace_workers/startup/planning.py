@@ -33,7 +33,7 @@ _PREPARED = ("gptq", "awq", "compressed-tensors")  # these only assert what the 
 
 
 @dataclass(frozen=True)
-class Plan:
+class StartupPlan:
     checkpoint: Checkpoint
     blueprint: Blueprint
     mode: Mode | None
@@ -58,7 +58,7 @@ def make_plan(
     blueprint: Blueprint,
     hardware: Hardware,
     options: EngineOptions,
-) -> Plan:
+) -> StartupPlan:
     """Without `headers`, every tensor is taken to be present and unquantized."""
 
     def surveyed(mode: Mode | None) -> Survey:
@@ -110,7 +110,7 @@ def make_plan(
             memory.limits.max_total_tokens,
             blueprint.context,
         )
-    return Plan(checkpoint, blueprint, mode, survey, hardware, dtype, memory)
+    return StartupPlan(checkpoint, blueprint, mode, survey, hardware, dtype, memory)
 
 
 def _check_lengths(blueprint: Blueprint, options: EngineOptions) -> None:

@@ -41,6 +41,10 @@ def examine(layer: StoredLayer) -> Reading:
         )
         return reader(layer)
     layer.expect("weight", FLOATS, layer.outputs, layer.inputs)
+    if layer.settings.text("quant_method", default="") == "compressed-tensors":
+        # Saved without compression, a layer keeps the scales that it would have been packed with.
+        for part in ("weight_scale", "weight_zero_point", "weight_g_idx"):
+            layer.find(part)
     return Reading("unquantized", "", None, 0, weight.read)
 
 

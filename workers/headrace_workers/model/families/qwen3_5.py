@@ -13,8 +13,9 @@ from headrace_workers.model.spec import ModelSpec
 _LINEAR = "linear_attention"
 _BODY = "model.language_model"
 _NAMING = Naming(
-    skipped=(r"^(model\.)?visual\.", r"^(model\.)?mtp\."),  # the vision tower and the draft head
-    aliases={f"{_BODY}.": "model."},  # the text model, saved alone
+    skipped=(r"(^|\.)visual\.", r"(^|\.)mtp\."),  # the vision tower and the draft head
+    # The text model may be saved alone, and some releases of transformers repeat its prefix.
+    aliases={f"{_BODY}.": tuple("model." + "language_model." * times for times in (0, 2, 3))},
 )
 _SILU: dict[str, Function] = {"silu": "silu", "swish": "silu"}
 _OUTPUT_GATES: dict[str, Function] = {**_SILU, "sigmoid": "sigmoid"}
@@ -23,6 +24,9 @@ _OUTPUT_GATES: dict[str, Function] = {**_SILU, "sigmoid": "sigmoid"}
 def qwen3_5(wrapper: Config) -> ModelSpec:
     """For text, the three axes of its RoPE are equal, and so amount to plain positions."""
     config = wrapper.language_model
+    scaling = wrapper.section("rope_scaling").values
+    if scaling:  # users add this by hand, and often at the top of the file
+        config = Config({**config.values, "rope_scaling": scaling}, config.origin)
     parts = read_parts(config, head_dim=256, rotary_share=0.25, context=32_768)
     tied = wrapper.flag("tie_word_embeddings", default=parts.embedding.tied)
     parts.embedding = replace(parts.embedding, tied=tied)

@@ -107,7 +107,7 @@ attend_decode(u16* out, const u16* queries, const u16* cache, const Counts* coun
     softmax.save(from_warps[warp]);
     __syncthreads();
 
-    const int head = thread / HEAD_LANES;
+    const int head = opaque(threadIdx.x) / HEAD_LANES;
     const bool has_head = head < heads;
     const i64 index_of_head = i64(row) * HEADS + first_head + head;
     float* first_split = partials + (i64(share.first_slot) * 8 + head) * PARTIAL;

@@ -176,12 +176,11 @@ def packed_tiling(gpu: Gpu, rows: int, m_tiles: int, inputs: int, kind: Kind) ->
     if n_tiles == 1:  # warps in flight count most, so 32 must run together
         return Tiling(1, 1, warps, 4 // words, resident=32 // warps)
     # Wide blocks read the activations less often, but there must be enough to fill the GPU.
-    blocks = m_tiles * ceil_div(rows, 8 * n_tiles)
-    if blocks < 1.4 * multiprocessors:
-        return Tiling(n_tiles, 1, warps, 2 // words)
+    wide = m_tiles * ceil_div(rows, 8 * n_tiles) >= 1.4 * multiprocessors
     if n_tiles == 2:
-        return Tiling(n_tiles, 2, warps, 2 // words)
-    return Tiling(n_tiles, 2, min(warps, 12), 1)  # more warps, or more depth, would spill registers
+        return Tiling(n_tiles, 2 if wide else 1, warps, 2 // words)
+    # With more rows, any more depth, or more than 12 warps in a wide block, would spill registers.
+    return Tiling(n_tiles, 2, min(warps, 12), 1) if wide else Tiling(n_tiles, 1, warps, 1)
 
 
 def _gather(gpu: Gpu, x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:

@@ -15,12 +15,12 @@ struct Stage {
   Factors factors[CHUNK];
 };
 
-struct Shared {
-  Stage first;
-  union {
-    Stage second;
-    Ring ring;  // needed only before the first chunk
-  };
+union Shared {
+  Stage stages[2];
+  struct {  // the ring is needed only while the first chunk is being fetched
+    Stage first;
+    Ring ring;
+  } at_start;
 };
 
 using Matrix = float[DIM / 8][4];   // [16 columns][key dimension]
@@ -180,20 +180,19 @@ delta_scan(u16* out, const u16* mixed, const Factors* factors, float* pool, int 
     };
 
     __syncthreads();  // the last sequence is done with the shared memory
-    fetch(shared.first, first);
+    fetch(shared.stages[0], first);
     Matrix matrix = {};
-    if (positions[first]) restore(matrix, shared.ring, state(), head, positions[first]);
+    if (positions[first]) restore(matrix, shared.at_start.ring, state(), head, positions[first]);
 
-    bool in_first = true;
-    for (int row = first; row < end; row += CHUNK, in_first = !in_first) {
+    for (int row = first, stage = 0; row < end; row += CHUNK, stage ^= 1) {
       Values values;
       UNROLL for (int i = 0; i < 2 * N_TILES; ++i) values[i / 2][i % 2] = next_values[i / 2][i % 2];
       cp_async_wait();
       __syncthreads();
-      if (row + CHUNK < end) fetch(in_first ? shared.second : shared.first, row + CHUNK);
+      if (row + CHUNK < end) fetch(shared.stages[stage ^ 1], row + CHUNK);
 
       ByToken outputs = {};
-      advance(matrix, outputs, in_first ? shared.first : shared.second, values, end - row);
+      advance(matrix, outputs, shared.stages[stage], values, end - row);
       UNROLL for (int n = 0; n < N_TILES; ++n)
         UNROLL for (int r = 0; r < 2; ++r) {
           const u32 pair = transpose(to_pair(outputs[n][2 * r], outputs[n][2 * r + 1]));

@@ -69,6 +69,11 @@ class CacheLayout:
         return self.planes * self.slice_bytes
 
     @property
+    def block_tokens(self) -> float:
+        """A token takes room in every paged group, so each block holds this many on average."""
+        return BLOCK_TOKENS / max(len(self.windows), 1)
+
+    @property
     def tables(self) -> int:
         return len(self.windows) + bool(self.state_blocks)
 
@@ -86,7 +91,7 @@ class CacheLayout:
 
     def tokens_in(self, blocks: int) -> int:
         """How many tokens fit in that many blocks, beside one sequence's states."""
-        return (blocks - self.state_blocks) // max(len(self.windows), 1) * BLOCK_TOKENS
+        return int((blocks - self.state_blocks) * self.block_tokens)
 
 
 def window_blocks(window: int, step_tokens: int) -> int:

@@ -50,7 +50,7 @@ class CacheManager:
     """Its copies must run in order, after every earlier step and before the next."""
 
     def __init__(self, layout: CacheLayout, blocks: int, step_tokens: int) -> None:
-        self._layout, self._step_tokens = layout, step_tokens
+        self.layout, self._step_tokens = layout, step_tokens
         self._pool = BlockPool[BlockName | SnapshotName](blocks, self._on_evicted)
         self._snapshots_after: Counter[bytes] = Counter()  # spares a search of every position
         self._copies: list[BlockCopy] = []
@@ -73,12 +73,12 @@ class CacheManager:
 
         def is_paged_in(position: int) -> bool:
             end = position // BLOCK_TOKENS
-            pairs = zip(self._layout.windows, runs[end], strict=True)
+            pairs = zip(self.layout.windows, runs[end], strict=True)
             return all(end - run <= first_visible_block(window, position) for window, run in pairs)
 
         boundaries = range((len(runs) - 1) * BLOCK_TOKENS, -1, -BLOCK_TOKENS)
         paged_tokens = next(filter(is_paged_in, boundaries))
-        if not self._layout.state_blocks:
+        if not self.layout.state_blocks:
             return Hit(paged_tokens, paged_tokens)
         snapshots = self._snapshot_positions(prefixes, boundaries, limit)
         return Hit(next(filter(is_paged_in, snapshots), 0), paged_tokens)
@@ -98,7 +98,7 @@ class CacheManager:
 
         `reusable_tokens` is how many of its tokens a later request is likely to start with.
         """
-        layout, pool = self._layout, self._pool
+        layout, pool = self.layout, self._pool
         tables = [self._hit_table(prefixes, hit, group) for group in range(len(layout.windows))]
         shared = [block for table in tables for block in table if block != FREED]
         missing = self._missing(tables, hit.tokens, wanted)
@@ -137,7 +137,7 @@ class CacheManager:
         """Get ready for the sequence's next chunk. False if there is no room."""
         if allocation.duplicates:
             self._share_duplicates(allocation)
-        if any(self._layout.windows):
+        if any(self.layout.windows):
             self._free_behind_windows(allocation, computed)
         missing = self._missing(allocation.tables, computed, wanted)
         if any(missing):
@@ -160,7 +160,7 @@ class CacheManager:
         prefixes = allocation.prefixes
         full = min(computed, len(prefixes.tokens)) // BLOCK_TOKENS
         for index in range(allocation.named_blocks, full):
-            for group in range(len(self._layout.windows)):
+            for group in range(len(self.layout.windows)):
                 block = allocation.tables[group][index]
                 name = prefixes.block_name(index, group)
                 if block != FREED and not self._pool.name(block, name):
@@ -179,7 +179,7 @@ class CacheManager:
         # An ending is evicted before the prefix that it needs.
         for name in reversed(allocation.snapshots):
             self._pool.refresh(name)
-        paged, gone = allocation.tables[: len(self._layout.windows)], {FREED, *private}
+        paged, gone = allocation.tables[: len(self.layout.windows)], {FREED, *private}
         last_first = reversed(range(max(map(len, paged), default=0)))
         blocks = (table[index] for index in last_first for table in paged if index < len(table))
         self._pool.release(block for block in blocks if block not in gone)
@@ -189,7 +189,7 @@ class CacheManager:
 
         The list ends at the first block that a group without a window lacks.
         """
-        windows = self._layout.windows
+        windows = self.layout.windows
         runs = [[0] * len(windows)]
         for index in range(blocks):
             found = [
@@ -211,14 +211,14 @@ class CacheManager:
                         yield position
 
     def _hit_table(self, prefixes: Prefixes, hit: Hit, group: int) -> "array[int]":
-        first = first_visible_block(self._layout.windows[group], hit.tokens)
+        first = first_visible_block(self.layout.windows[group], hit.tokens)
         names = (prefixes.block_name(i, group) for i in range(first, hit.tokens // BLOCK_TOKENS))
         return array("i", [FREED] * first + [self._pool.block_named(name) for name in names])
 
     def _missing(self, tables: "Sequence[array[int]]", computed: int, wanted: int) -> list[int]:
         """The blocks that each paged group lacks. One with a window takes them as it slides."""
         missing = []
-        for table, window in zip(tables, self._layout.windows, strict=False):
+        for table, window in zip(tables, self.layout.windows, strict=False):
             reach = blocks_for(wanted)
             if window:
                 most_held = window_blocks(window, self._step_tokens)
@@ -242,7 +242,7 @@ class CacheManager:
 
     def _free_behind_windows(self, allocation: Allocation, computed: int) -> None:
         tables = list(allocation.tables)
-        for group, window in enumerate(self._layout.windows):
+        for group, window in enumerate(self.layout.windows):
             table, first = tables[group], first_visible_block(window, computed)
             if first and table[first - 1] != FREED:
                 self._pool.release(block for block in table[:first] if block != FREED)
@@ -251,7 +251,7 @@ class CacheManager:
 
     def _private_blocks(self, allocation: Allocation, position: int) -> Sequence[int]:
         """What a snapshot at `position` holds."""
-        if not self._layout.state_blocks:
+        if not self.layout.state_blocks:
             return ()
         *paged, states = allocation.tables
         index, filled = divmod(position, BLOCK_TOKENS)
@@ -259,7 +259,7 @@ class CacheManager:
 
     def _lacks_snapshot(self, prefixes: Prefixes, position: int) -> bool:
         return (
-            self._layout.state_blocks > 0
+            self.layout.state_blocks > 0
             and _LEAST_SNAPSHOT_GAIN <= position <= len(prefixes.tokens)
             and prefixes.snapshot_name(position) not in self._pool
         )

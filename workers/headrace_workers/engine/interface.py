@@ -92,6 +92,8 @@ class Load:
     preemptions: int  # since the start
     idle_backlog_tokens: int
     idle_blocks: int  # which live requests may take
+    block_tokens: float  # the tokens of one sequence that a block holds, on average over its layers
+    state_blocks: int  # what each sequence needs besides, however short it is
 
 
 @dataclass(frozen=True, slots=True)

@@ -156,6 +156,8 @@ class Scheduler:
             preemptions=self._preemptions,
             idle_backlog_tokens=idle.backlog_tokens,
             idle_blocks=sum(allocation.blocks for allocation in idle.allocations),
+            block_tokens=self._cache.layout.block_tokens,
+            state_blocks=self._cache.layout.state_blocks,
         )
 
     def _lane_of(self, sequence: Sequence) -> _Lane:

@@ -1,6 +1,7 @@
 # With an NVIDIA GPU:  REDIS_PASSWORD=... docker compose up
 # On a CPU:            REDIS_PASSWORD=... docker compose up gateway worker-cpu
 # The settings may also stand in a file named .env. docs/deploying.md lists them.
+# A GPU needs NVIDIA driver 580 or newer.
 name: headrace
 
 x-environment: &environment
@@ -15,10 +16,13 @@ x-service: &service
 x-worker: &worker
   <<: *service
   command: [worker, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
-  environment:
+  environment: &worker-environment
     <<: *environment
     HEADRACE_QUANTIZE: ${QUANTIZE:-}
     HF_TOKEN: ${HF_TOKEN:-}
+    # `down` stops the gateway and the workers together, and the gateway's streams need both.
+    HEADRACE_FINISH_TIMEOUT: 590
+  stop_grace_period: 10m
   volumes:
     - cache:/home/headrace/.cache
   healthcheck:
@@ -65,6 +69,9 @@ services:
     build:
       context: .
       dockerfile: workers/Dockerfile
+    environment:
+      <<: *worker-environment
+      HEADRACE_DEVICE: cuda # so that a GPU which cannot be used is an error
     deploy:
       resources:
         reservations:

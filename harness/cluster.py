@@ -16,7 +16,8 @@ from typing import Any, Self, TypeVar
 import httpx
 import redis
 
-from headrace_queue.connection import RedisUnusable, check, connect
+from headrace_queue.connection import RedisUnusable, connect
+from headrace_queue.preflight import check
 
 T = TypeVar("T")
 

@@ -1,22 +1,16 @@
 """Who is calling, and whether they may."""
 
 import hmac
-from dataclasses import dataclass
+import logging
 from hashlib import sha256
 
 from headrace_gateway.errors import ApiError
-from headrace_gateway.keyfile import read_keys
+from headrace_gateway.keyfile import Caller, read_keys
 from headrace_gateway.settings import GatewayCannotStart, GatewaySettings
-from headrace_queue.quotas import Quota
+
+log = logging.getLogger(__name__)
 
 _OPEN_PATHS = frozenset(("/health", "/ready", "/admin"))  # the page itself holds no data
-
-
-@dataclass(frozen=True)
-class Caller:
-    name: str  # stands for the key in logs, quotas and stored data
-    quota: Quota | None = None
-
 
 DEFAULT = Caller("default")  # the holder of --api-key, or anyone where there are no keys
 _ADMIN = Caller("admin")
@@ -24,20 +18,26 @@ _ADMIN = Caller("admin")
 
 class Access:
     def __init__(self, settings: GatewaySettings) -> None:
-        named = read_keys(settings.keys_file) if settings.keys_file else {}
-        if settings.api_key:
-            if DEFAULT.name in named:
-                raise GatewayCannotStart(
-                    f"The keys file has a [{DEFAULT.name}], which is the name of --api-key. "
-                    "Rename it."
-                )
-            named[DEFAULT.name] = settings.api_key, Quota()
-        self._callers = [
-            (_digest(key), Caller(name, None if quota == Quota() else quota))
-            for name, (key, quota) in named.items()
-        ]
-        admin_key = settings.admin_key or settings.api_key
-        self._admins = [(_digest(admin_key), _ADMIN)] if admin_key else []
+        self._settings = settings
+        self._load()
+        admin_keys = [settings.admin_key] if settings.admin_key else settings.api_keys
+        self._admins = [(_digest(key), _ADMIN) for key in admin_keys]
+
+    def reread(self) -> None:
+        """Requests that are open go on, even if their key is gone."""
+        if self._settings.keys_file is None:
+            log.warning("There is no --keys-file to read again.")
+            return
+        try:
+            self._load()
+        except GatewayCannotStart as error:
+            log.error("%s The keys stay as they were.", error)
+        else:
+            log.info("Read %s again.", self._settings.keys_file)
+
+    def named(self, name: str) -> Caller:
+        """A batch runs on after its key has been removed."""
+        return self._by_name.get(name) or Caller(name)
 
     @property
     def is_open(self) -> bool:
@@ -68,6 +68,17 @@ class Access:
             code="invalid_api_key",
             headers={"www-authenticate": "Bearer"},
         )
+
+    def _load(self) -> None:
+        settings = self._settings
+        callers = read_keys(settings.keys_file) if settings.keys_file else {}
+        if settings.api_keys and any(caller.name == DEFAULT.name for caller in callers.values()):
+            raise GatewayCannotStart(
+                f"The keys file has a [{DEFAULT.name}], which is the name of --api-key. Rename it."
+            )
+        callers = dict.fromkeys(settings.api_keys, DEFAULT) | callers
+        self._callers = [(_digest(key), caller) for key, caller in callers.items()]
+        self._by_name = {caller.name: caller for caller in callers.values()}
 
 
 def _digest(key: str) -> bytes:

@@ -5,14 +5,21 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
+from pydantic.json_schema import models_json_schema
 
 from headrace_gateway.admin import routes as admin
 from headrace_gateway.api import batches, chat, completions, embeddings, files, models
 from headrace_gateway.errors import handle_errors
 from headrace_gateway.middleware import Door
 from headrace_gateway.responses import routes as responses
+from headrace_gateway.schema.batches import BatchRequest
+from headrace_gateway.schema.chat import ChatRequest
+from headrace_gateway.schema.completions import CompletionRequest, EmbeddingRequest
 from headrace_gateway.schema.replies import ERRORS
+from headrace_gateway.schema.responses import ResponseRequest
 from headrace_gateway.state import Gateway
+
+_BODIES = ChatRequest, CompletionRequest, ResponseRequest, EmbeddingRequest, BatchRequest
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -49,6 +56,10 @@ def _routed() -> FastAPI:
         app.include_router(module.router, prefix="/v1")
     app.include_router(admin.router)
     description = app.openapi()
+    _, bodies = models_json_schema(
+        [(body, "validation") for body in _BODIES], ref_template="#/components/schemas/{model}"
+    )
+    description["components"]["schemas"] |= bodies["$defs"]
     description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     description["security"] = [{"key": []}, {}]
     return app

@@ -1,5 +1,6 @@
 """Every failure, in OpenAI's shape."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from headrace_queue.messages import Refused
+from headrace_queue.outages import FULL, Trouble, diagnose
 from headrace_queue.storage.store import NewerFormat, StorageFull
 
 
@@ -26,9 +28,14 @@ class ApiError(HTTPException):
         super().__init__(status, message, {**retry, **(headers or {})})
         self.param, self.code = param, code
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return ApiError, (self.status_code, self.detail, self.param, self.code, self.headers)
+
     @classmethod
     def of(cls, refused: Refused) -> "ApiError":
-        return cls(refused.status, refused.message, refused.param, refused.code)
+        # OpenAI's SDKs would send it twice more, and kill as many workers again.
+        headers = {"x-should-retry": "false"} if refused.code == "request_kills_workers" else {}
+        return cls(refused.status, refused.message, refused.param, refused.code, headers)
 
     @property
     def body(self) -> dict[str, Any]:
@@ -52,10 +59,8 @@ def unsupported(param: str, advice: str = "Leave it out.") -> ApiError:
     return ApiError(400, f"{param} is not supported. {advice}", param, "unsupported_parameter")
 
 
-def redis_unreachable() -> ApiError:
-    return ApiError(
-        503, "The gateway cannot reach Redis. See /admin/health.", code="queue_unreachable"
-    )
+def redis_trouble(trouble: Trouble) -> ApiError:
+    return ApiError(503, f"{trouble.message} See /admin/health.", code=trouble.code)
 
 
 def invalid(problems: Sequence[Any]) -> ApiError:
@@ -68,11 +73,12 @@ def invalid(problems: Sequence[Any]) -> ApiError:
     # Of a part or a tool that we do not have, its type says more than the fields that it lacks.
     problem = next((p for p in problems if _path(p) == [*_path(problem)[:-1], "type"]), problem)
     param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in _path(problem)).lstrip(".")
+    param = param[:200]  # it may hold a client's own key
     if not param:
         return ApiError(400, "The body must be a JSON object.", code="invalid_json")
     if problem["type"] == "missing":
         return ApiError(400, f"{param} is required.", param, "missing_required_parameter")
-    found = repr(problem["input"])
+    found = reprlib.repr(problem["input"])
     found = found if len(found) <= 60 else found[:57] + "..."
     message = f"Invalid {param}: {problem['msg'].removeprefix('Value error, ')}; found {found}."
     return ApiError(400, message, param, "invalid_value")
@@ -107,14 +113,11 @@ def translate(request: Request, error: Exception) -> ApiError:
         return ApiError(400, str(error), code="storage_full")
     if isinstance(error, NewerFormat):
         return ApiError(503, str(error), code="newer_format")
-    if isinstance(error, redis.exceptions.OutOfMemoryError):
-        return ApiError(
-            507,
-            "Redis is out of memory. Delete stored files, or raise its maxmemory.",
-            code="storage_full",
-        )
     if isinstance(error, redis.RedisError | TimeoutError):
-        return redis_unreachable()
+        trouble = diagnose(error)
+        if trouble is FULL:
+            return ApiError(507, trouble.message, code="storage_full")
+        return redis_trouble(trouble)
     return ApiError(
         500, f"The gateway failed with {type(error).__name__}. Its log has the details."
     )

@@ -1,22 +1,25 @@
 """One request's jobs, from the queue to their last token."""
 
 import asyncio
+import io
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from hashlib import blake2b
 from typing import Self
 
 import msgspec
 
 from headrace_gateway import limits
-from headrace_gateway.admin.metrics import Metrics
+from headrace_gateway.access import DEFAULT
 from headrace_gateway.errors import ApiError
-from headrace_queue.dispatcher import Dispatcher
+from headrace_gateway.keyfile import Caller
+from headrace_gateway.state import Gateway
+from headrace_queue.dispatcher import MOST_WAITING_BYTES
 from headrace_queue.flight import Flight
 from headrace_queue.jobs import Job, Prompt, Settings
-from headrace_queue.messages import Accepted, Refused, Tokens
+from headrace_queue.messages import Accepted, CallDelta, Logprob, Refused, Tokens
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Order:
     n: int = 1
     head_start_s: float = 0.0
     affinities: Sequence[bytes] = ()  # one for each prompt
+    cache_salt: str = ""
     created: int = field(default_factory=lambda: int(time.time()))
 
     def __post_init__(self) -> None:
@@ -38,6 +42,15 @@ class Order:
                 f"The prompt times n of {self.n} is over {limits.QUEUED_BYTES:,} bytes. Lower n."
             )
             raise ApiError(400, message, "n", "too_large")
+
+    @property
+    def jobs(self) -> int:
+        return len(self.prompts) * self.n
+
+
+def affinity_of(start: object) -> bytes:
+    """What the prompts of one conversation have in common, in short."""
+    return blake2b(msgspec.json.encode(start), digest_size=16).digest()
 
 
 @dataclass
@@ -66,17 +79,21 @@ class Generation:
     def __init__(
         self,
         order: Order,
-        dispatcher: Dispatcher,
-        metrics: Metrics,
+        gateway: Gateway,
+        caller: Caller,
         *,
         idle: bool = False,
+        streamed: bool = False,
         spend: Callable[[int], None] | None = None,
         on_overflow: Callable[[], None] | None = None,
     ) -> None:
         self.usage = Usage()
-        self._order, self._dispatcher, self._meters = order, dispatcher, metrics.of(order.model)
-        self._idle, self._spend, self._on_overflow = idle, spend, on_overflow
-        self._unaccepted = self._unfinished = len(order.prompts) * order.n
+        self._order, self._caller, self._settings = order, caller, gateway.settings
+        self._dispatcher, self._meters = gateway.dispatcher, gateway.metrics.of(order.model)
+        self._idle, self._streamed = idle, streamed
+        self._spend, self._on_overflow = spend, on_overflow
+        self._unaccepted = self._unfinished = order.jobs
+        self._logprob_positions = 0  # that are held here at once, or will be
         self._flights: list[Flight] = []
         self._unread: list[tuple[int, Tokens]] = []
         self._most_unread: int | None = None  # set while the client is being written to
@@ -85,24 +102,37 @@ class Generation:
         self._waiter: asyncio.Future[None] | None = None
 
     def __enter__(self) -> Self:
-        order, stem = self._order, secrets.token_hex(8)
-        for index in range(self._unfinished):
-            prompt, choice = divmod(index, order.n)
-            names = dict(order.field_names)
-            job = Job(
+        order, stem, salt = self._order, secrets.token_hex(8), self._cache_salt()
+        tenant = "" if self._caller.name == DEFAULT.name else self._caller.name
+        if not (self._idle or self._dispatcher.has_room(tenant)):
+            message = (
+                f"This key has over {MOST_WAITING_BYTES:,} bytes of requests waiting for a "
+                "worker. Try again shortly."
+            )
+            raise ApiError(429, message, code="queue_full")
+        jobs = [
+            Job(
                 f"{stem}-{index}",
-                order.prompts[prompt],
+                order.prompts[index // order.n],
                 order.settings,
                 order.created,
-                choice,
-                self._idle,
-                names,
+                choice=index % order.n,
+                idle=self._idle,
+                field_names=dict(order.field_names),
+                tenant=tenant,
+                weight=self._caller.weight,
+                cache_salt=salt,
             )
-            affinity = order.affinities[prompt] if order.affinities else None
-            listener = partial(self._hear, index)
-            self._flights.append(
-                self._dispatcher.submit(order.model, job, listener, order.head_start_s, affinity)
-            )
+            for index in range(order.jobs)
+        ]
+        affinities = order.affinities if self._settings.affinity else ()
+        self._flights = self._dispatcher.submit(
+            order.model,
+            jobs,
+            self._hear,
+            order.head_start_s,
+            [salt + affinity for affinity in affinities for _ in range(order.n)],
+        )
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -113,12 +143,12 @@ class Generation:
         """Until this returns, any failure can still be an HTTP status."""
         while self._unaccepted and not self._error:
             await self._news()
-        if self._unaccepted and self._error:
+        if self._error and (self._unaccepted or not self._unread):
             raise self._error
 
     async def batches(self) -> AsyncIterator[list[tuple[int, Tokens]]]:
         """All the entries that have come since the last batch, each with its job's index."""
-        while self._unread or self._unfinished:
+        while self._unread or self._unfinished or self._error:
             if self._unread:
                 batch, self._unread = self._unread, []
                 self._most_unread = limits.UNREAD_ENTRIES + 64 * len(self._flights)
@@ -131,11 +161,18 @@ class Generation:
 
     async def choices(self) -> list[Tokens]:
         """Each job's entries, joined."""
-        parts: list[list[Tokens]] = [[] for _ in self._flights]
+        answers = [_Answer() for _ in self._flights]
         async for batch in self.batches():
             for index, entry in batch:
-                parts[index].append(entry)
-        return [joined(entries) for entries in parts]
+                answers[index].add(entry)
+        return [answer.joined() for answer in answers]
+
+    def _cache_salt(self) -> bytes:
+        owner = DEFAULT.name if self._settings.share_prefix_cache else self._caller.name
+        if owner == DEFAULT.name and not self._order.cache_salt:
+            return b""
+        scope = msgspec.json.encode([owner, self._order.cache_salt])
+        return blake2b(scope, digest_size=16).digest()
 
     def _news(self) -> asyncio.Future[None]:
         self._waiter = asyncio.get_running_loop().create_future()
@@ -149,11 +186,15 @@ class Generation:
         if isinstance(entry, Tokens):
             self._count(index, entry)
             self._unread.append((index, entry))
+            if entry.logprobs and not self._streamed:
+                self._hold_logprobs(len(entry.ids))
             if self._most_unread and len(self._unread) > self._most_unread and self._on_overflow:
                 self._cancel()
                 self._on_overflow()
         elif isinstance(entry, Accepted):
             self._unaccepted -= 1
+            if self._order.settings.echo:  # it comes all at once, even in a stream
+                self._hold_logprobs(entry.prompt_tokens)
             if not self._idle:
                 self._meters.queue_wait.observe(time.monotonic() - self._started_s)
             if index % self._order.n == 0:
@@ -166,6 +207,21 @@ class Generation:
             self._cancel()
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+    def _hold_logprobs(self, positions: int) -> None:
+        settings = self._order.settings
+        if settings.logprobs is None:
+            return
+        self._logprob_positions += positions
+        if self._logprob_positions * (1 + settings.logprobs) > limits.LOGPROBS:
+            advice = "Send fewer prompts at once" if settings.echo else "Stream the reply"
+            message = (
+                f"With these logprobs the reply would hold over {limits.LOGPROBS:,} "
+                f"log-probabilities. {advice}, or ask for fewer alternatives."
+            )
+            self._error = ApiError(400, message, "logprobs", "too_large")
+            self._unread.clear()
+            self._cancel()
 
     def _count(self, index: int, entry: Tokens) -> None:
         usage, meters, count = self.usage, self._meters, len(entry.ids)
@@ -188,14 +244,31 @@ class Generation:
                 meters.per_token.observe((time.monotonic() - self._first_token_s[index]) / later)
 
 
-def joined(entries: Sequence[Tokens]) -> Tokens:
-    last = entries[-1]
-    return Tokens(
-        ids=[token for entry in entries for token in entry.ids],
-        text="".join(entry.text for entry in entries),
-        finish=last.finish,
-        logprobs=None if last.logprobs is None else [x for e in entries for x in e.logprobs or ()],
-        reasoning="".join(entry.reasoning for entry in entries),
-        calls=[call for entry in entries for call in entry.calls or ()],
-        vectors=last.vectors,
-    )
+class _Answer:
+    """One job's entries, gathered as they come, since each takes far more room than its text."""
+
+    def __init__(self) -> None:
+        self._ids: list[int] = []
+        self._text, self._reasoning = io.StringIO(), io.StringIO()
+        self._logprobs: list[Logprob] = []
+        self._calls: list[CallDelta] = []
+        self._last = Tokens()
+
+    def add(self, entry: Tokens) -> None:
+        self._ids += entry.ids
+        self._text.write(entry.text)
+        self._reasoning.write(entry.reasoning)
+        self._logprobs += entry.logprobs or ()
+        self._calls += entry.calls or ()
+        self._last = entry
+
+    def joined(self) -> Tokens:
+        return Tokens(
+            ids=self._ids,
+            text=self._text.getvalue(),
+            finish=self._last.finish,
+            logprobs=None if self._last.logprobs is None else self._logprobs,
+            reasoning=self._reasoning.getvalue(),
+            calls=self._calls,
+            vectors=self._last.vectors,
+        )

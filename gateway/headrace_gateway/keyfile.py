@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -14,15 +15,23 @@ from headrace_queue.quotas import Quota
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
+@dataclass(frozen=True)
+class Caller:
+    name: str  # stands for the key in logs, queues, quotas and stored data
+    quota: Quota | None = None
+    weight: float = 1.0
+
+
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     key: str
+    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1_000_000)] = 1.0
     requests_per_minute: _Count | None = None
     tokens_per_minute: _Count | None = None
     concurrent_requests: _Count | None = None
 
 
-def read_keys(path: Path) -> dict[str, tuple[str, Quota]]:
-    """Each name's key and quota."""
+def read_keys(path: Path) -> dict[str, Caller]:
+    """Each key, and whose it is."""
 
     def fault(finding: str) -> GatewayCannotStart:
         return GatewayCannotStart(
@@ -41,8 +50,10 @@ def read_keys(path: Path) -> dict[str, tuple[str, Quota]]:
     except tomllib.TOMLDecodeError as error:
         raise fault(f"is not valid {re.sub(r'^.*[(]at ', '(at ', str(error))}") from None
 
-    found: dict[str, tuple[str, Quota]] = {}
+    found: dict[str, Caller] = {}
     for number, (name, table) in enumerate(tables.items(), 1):
+        if not name:
+            raise fault(f"has a table with an empty name (entry {number})")
         if not isinstance(table, dict):
             raise fault(f"has a value outside any table (entry {number})")
         try:
@@ -53,10 +64,10 @@ def read_keys(path: Path) -> dict[str, tuple[str, Quota]]:
             raise fault(
                 f"has a key in [{name}] that is empty, or holds a space or a non-ASCII character"
             )
-        if twin := next((other for other, (key, _) in found.items() if key == entry.key), None):
-            raise fault(f"gives [{twin}] and [{name}] the same key")
+        if entry.key in found:
+            raise fault(f"gives [{found[entry.key].name}] and [{name}] the same key")
         quota = Quota(entry.requests_per_minute, entry.tokens_per_minute, entry.concurrent_requests)
-        found[name] = entry.key, quota
+        found[entry.key] = Caller(name, None if quota == Quota() else quota, entry.weight)
     if not found:
         raise fault("holds no keys")
     return found

@@ -1,18 +1,31 @@
 """The most that one request may ask. Each is above real use; docs/api.md states them."""
 
 BODY_BYTES = 16 << 20
+BODY_SILENCE_S = 30  # the longest that a client may pause while it sends
+BODY_BYTES_A_SECOND = 1024  # the least mean rate, beyond that first pause
+ARRIVING_BYTES = 256 << 20  # of one key's bodies that a gateway is still reading
+HEAD_BYTES = 64 << 10
+HEAD_S = 30
 NESTING = 64
+CONTAINERS = 200_000  # objects and arrays in one body
+PROMPT_TOKENS = 1 << 21  # of a prompt that is given as ids
 CHOICES = 128
 PROMPTS = 2048  # times n
-QUEUED_BYTES = 64 << 20  # the prompts times n, as each choice is a job with its own copy
+QUEUED_BYTES = 64 << 20  # the prompts times n, as a worker holds a copy for each choice
 MESSAGES = 10_000
+PARTS = 10_000  # of one message; and its tool calls
+CONVERSATION_BYTES = 32 << 20  # of a response, with those before it
+NAME_CHARACTERS = 1024  # of a model, an id, a file's name, a cache key or a salt
 STOP_STRINGS = 32
 STOP_CHARACTERS = 1024
 LOGIT_BIASES = 4096
 ALTERNATIVES = 20
+LOGPROBS = 1 << 21  # that a gateway holds for one reply, alternatives included
 TOOLS = 128
+INCLUDES = 64
 
 UNREAD_ENTRIES = 4096  # that may pile up behind a client which has stopped reading
 
 FILE_BYTES = 200 << 20
 BATCH_LINES = 50_000
+OPEN_BATCHES = 1000  # of one key

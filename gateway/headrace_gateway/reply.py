@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -12,9 +12,9 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from headrace_gateway.access import Caller
 from headrace_gateway.errors import ApiError, json_response
 from headrace_gateway.generation import Generation, Order, Usage
+from headrace_gateway.keyfile import Caller
 from headrace_gateway.state import Gateway
 from headrace_queue.messages import Tokens
 
@@ -23,6 +23,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_LOGPROBS_A_WRITE = 64  # positions. After so many, other streams get a turn.
 encode = msgspec.json.Encoder().encode
 
 
@@ -42,14 +43,21 @@ class Streamer(Protocol):
     def failure(self, error: ApiError) -> bytes: ...
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What a request's body comes to: the jobs to run, and how to show what they make."""
+
+    order: Order
+    presenter: Presenter
+    streamer: Streamer | None = None
+
+
 class Reply(Response):
     """It sends no status line until a worker has accepted every job, so a refusal is a real 4xx."""
 
-    def __init__(
-        self, order: Order, presenter: Presenter, streamer: Streamer | None = None
-    ) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self._order, self._presenter, self._streamer = order, presenter, streamer
+        self._order, self._presenter, self._streamer = plan.order, plan.presenter, plan.streamer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway: Gateway = scope["app"].state.gateway
@@ -89,9 +97,10 @@ class Reply(Response):
         caller: Caller = scope["state"]["caller"]
         metered = caller.quota and caller.quota.tokens_per_minute
         generation = Generation(
-            self._order if gateway.settings.affinity else replace(self._order, affinities=()),
-            gateway.dispatcher,
-            gateway.metrics,
+            self._order,
+            gateway,
+            caller,
+            streamed=self._streamer is not None,
             spend=partial(gateway.quotas.spend, caller.name) if metered else None,
             on_overflow=on_overflow,
         )
@@ -111,12 +120,25 @@ async def _stream(generation: Generation, streamer: Streamer, scope: Scope, send
     await send({"type": "http.response.body", "body": streamer.opening(), "more_body": True})
     try:
         async for batch in generation.batches():
-            if events := b"".join([streamer.chunk(index, entry) for index, entry in batch]):
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+            events, positions = [], 0
+            for index, entry in batch:
+                events.append(streamer.chunk(index, entry))
+                positions += len(entry.logprobs or ())
+                if positions >= _LOGPROBS_A_WRITE:
+                    await _write(send, events)
+                    await asyncio.sleep(0)
+                    events, positions = [], 0
+            await _write(send, events)
         return await streamer.closing(generation.usage)
     except ApiError as error:
         scope["state"]["error_code"] = error.code
         return streamer.failure(error)
+
+
+async def _write(send: Send, events: list[bytes]) -> None:
+    body = b"".join(events)
+    if body:
+        await send({"type": "http.response.body", "body": body, "more_body": True})
 
 
 @contextmanager

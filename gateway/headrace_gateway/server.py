@@ -12,6 +12,7 @@ import uvicorn
 from headrace_gateway.app import create_app
 from headrace_gateway.batching.leases import run_batches
 from headrace_gateway.listener import is_loopback, listen
+from headrace_gateway.protocol import HttpProtocol
 from headrace_gateway.settings import GatewaySettings
 from headrace_gateway.state import Gateway
 from headrace_queue.background import in_background
@@ -24,6 +25,7 @@ class GatewayServer(uvicorn.Server):
         self._gateway = Gateway(settings)
         self._listener = listen(settings.host, settings.port)
         self._drain_deadline_s: float | None = None
+        self._keys_are_stale = False
         if self._gateway.access.is_open and not is_loopback(self._listener):
             log.warning(
                 "Listening on %s with no key: anyone who can reach it can use it. Set --api-key.",
@@ -32,6 +34,8 @@ class GatewayServer(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 create_app(self._gateway),
+                http=HttpProtocol,
+                ws="none",
                 lifespan="off",
                 log_config=None,
                 log_level="warning",
@@ -39,7 +43,7 @@ class GatewayServer(uvicorn.Server):
                 server_header=False,
                 proxy_headers=False,
                 backlog=4096,
-                timeout_keep_alive=75,  # longer than clients and load balancers keep theirs
+                timeout_keep_alive=settings.keep_alive_timeout_s,
                 timeout_graceful_shutdown=1,
             )
         )
@@ -49,6 +53,10 @@ class GatewayServer(uvicorn.Server):
         wait_s = 0 if self._gateway.draining else self._gateway.settings.drain_timeout_s
         self._gateway.draining, self._drain_deadline_s = True, time.monotonic() + wait_s
 
+    def reread_keys(self) -> None:
+        """Safe to call from a signal handler."""
+        self._keys_are_stale = True
+
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         async with self._gateway.running(), in_background(run_batches(self._gateway)):
             gc.freeze()  # full collections would otherwise walk every import, and stall streams
@@ -56,6 +64,9 @@ class GatewayServer(uvicorn.Server):
             await super().serve([self._listener])
 
     async def on_tick(self, counter: int) -> bool:
+        if self._keys_are_stale:
+            self._keys_are_stale = False
+            self._gateway.access.reread()
         deadline_s = self._drain_deadline_s
         if deadline_s and (not self._gateway.open_requests or time.monotonic() > deadline_s):
             return True

@@ -1,6 +1,8 @@
 """All that a gateway process holds. None of it outlives the requests in progress."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -8,7 +10,8 @@ from fastapi import Request
 
 from headrace_gateway.access import Access
 from headrace_gateway.admin.metrics import Metrics
-from headrace_gateway.errors import ApiError, redis_unreachable
+from headrace_gateway.errors import ApiError, redis_trouble
+from headrace_gateway.offload import Parsers
 from headrace_gateway.settings import GatewaySettings
 from headrace_gateway.storage import Storage
 from headrace_queue.background import in_background
@@ -30,6 +33,8 @@ class Gateway:
         self.quotas = Quotas(settings.redis_url, self.dispatcher.pool.now_s)
         self.metrics = Metrics(self.dispatcher)
         self.storage = Storage(settings)
+        self.parsers = Parsers()
+        self.arriving_bytes: Counter[str] = Counter()  # by owner
         self.new_batch = asyncio.Event()
         self.draining = False
         self.open_requests = 0
@@ -47,14 +52,15 @@ class Gateway:
             yield
 
     async def await_redis(self) -> None:
-        if self.dispatcher.connected:
-            return
-        with suppress(TimeoutError):
-            async with asyncio.timeout(min(_REDIS_PATIENCE_S, self.settings.queue_timeout_s)):
-                while not self.dispatcher.connected:
+        deadline_s = time.monotonic() + min(_REDIS_PATIENCE_S, self.settings.queue_timeout_s)
+        while trouble := self.dispatcher.trouble:
+            try:
+                async with asyncio.timeout(deadline_s - time.monotonic()):
                     await self.dispatcher.next_tick()
-                return
-        raise redis_unreachable()
+            except TimeoutError:
+                raise redis_trouble(trouble) from None
+            if self.dispatcher.trouble == trouble and not trouble.may_pass:
+                raise redis_trouble(trouble)
 
     async def find_model(self, name: str) -> ServedModel:
         pool = self.dispatcher.pool

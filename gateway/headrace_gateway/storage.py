@@ -3,11 +3,13 @@
 import logging
 from typing import Any
 
+import msgspec
+
 from headrace_gateway.errors import ApiError
 from headrace_gateway.settings import GatewaySettings
 from headrace_queue.broker.server import NAME as BROKER
 from headrace_queue.connection import connect_async
-from headrace_queue.storage.store import Record, Store
+from headrace_queue.storage.store import Record, StorageFull, Store
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,11 @@ _NO_PERSISTENCE = (
     "This Redis has no append-only file, so files, batches and responses are lost if it restarts. "
     "Start it with --appendonly yes."
 )
+_EVICTS = (
+    "This Redis has a maxmemory-policy of {policy}, so it deletes files, batches and responses "
+    "when it is full. Set that to noeviction."
+)
+_STORABLE = 0.9  # of Redis's maxmemory. The rest is kept for the queue.
 
 
 class Storage:
@@ -28,6 +35,7 @@ class Storage:
         self.redis = connect_async(settings.redis_url, timeout_s=10)
         self.warning: str | None = None
         self._settings = settings
+        self._room_bytes: int | None = None
 
     @property
     def available(self) -> bool:
@@ -35,8 +43,12 @@ class Storage:
 
     async def inspect(self) -> None:
         info = await self.redis.info()
-        warning = None if info.get("aof_enabled") else _NO_PERSISTENCE
-        warning = _NO_STORAGE if info.get("server_name") == BROKER else warning
+        most_bytes, policy = info.get("maxmemory"), info.get("maxmemory_policy")
+        evicts = most_bytes and policy != "noeviction"
+        self._room_bytes = int(_STORABLE * most_bytes) - info["used_memory"] if most_bytes else None
+        warnings = [] if info.get("aof_enabled") else [_NO_PERSISTENCE]
+        warnings += [_EVICTS.format(policy=policy)] if evicts else []
+        warning = _NO_STORAGE if info.get("server_name") == BROKER else " ".join(warnings) or None
         if warning and warning != self.warning:
             log.warning("%s", warning)
         self.warning = warning
@@ -47,9 +59,20 @@ class Storage:
         settings = self._settings
         return Store(self.redis, owner, settings.storage_cap_bytes, settings.retention_s)
 
+    def check_room(self, size: int = 0) -> None:
+        """As of the last inspection."""
+        if self._room_bytes is not None and size > self._room_bytes:
+            raise StorageFull(
+                f"This would take Redis over {_STORABLE:.0%} of its maxmemory, and the rest is "
+                "kept for the queue. Delete stored files, or raise its maxmemory."
+            )
+
     async def find(self, owner: str, kind: str, id: str, param: str | None = None) -> Record:
-        if record := await self.of(owner).get(kind, id):
-            return record
+        return msgspec.json.decode(await self.find_json(owner, kind, id, param), type=Record)
+
+    async def find_json(self, owner: str, kind: str, id: str, param: str | None = None) -> bytes:
+        if stored := await self.of(owner).get_json(kind, id):
+            return stored
         message = f"This key has no {kind} {id[:100]!r}. It may have expired or been deleted."
         raise ApiError(404, message, param, f"{kind}_not_found")
 

@@ -9,7 +9,7 @@ import typer
 
 from headrace import roles
 from headrace.options import GatewayFlags, LogFlags, ModelFlags, WorkerFlags, with_flag_groups
-from headrace.process import CommandFailed, command, on_stop
+from headrace.process import CommandFailed, command, on_stop, report_started
 
 app = typer.Typer(
     help="Serves quantized language models behind OpenAI's API.",
@@ -138,8 +138,12 @@ def broker(port: Annotated[int, typer.Option()], password: Annotated[str, typer.
         from headrace_queue.broker.server import Broker
 
         on_stop(lambda: os._exit(0))
+        report_started()
         asyncio.run(Broker(password).serve(port))
 
 
 def main() -> None:
+    # Kubernetes gives every pod this variable if its namespace has a Service named headrace.
+    if os.environ.get("HEADRACE_PORT", "").startswith("tcp://"):
+        del os.environ["HEADRACE_PORT"]
     app(prog_name="headrace")

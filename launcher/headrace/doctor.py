@@ -7,7 +7,8 @@ from importlib.metadata import version
 from headrace.options import ModelFlags
 from headrace.private_redis import find_server
 from headrace.roles import engine_options
-from headrace_queue.connection import check, redacted
+from headrace_queue.connection import redacted
+from headrace_queue.preflight import GATEWAY_COMMANDS, WORKER_COMMANDS, check
 from headrace_workers.checkpoint.source import open_checkpoint
 from headrace_workers.startup.services import import_torch
 
@@ -27,7 +28,8 @@ def _findings(
         f"{version('headrace')}, on Python {platform.python_version()}, {platform.system()}",
     )
     if redis_url:
-        yield "Redis", f"{check(redis_url)['redis_version']} at {redacted(redis_url)}"
+        info = check(redis_url, GATEWAY_COMMANDS + WORKER_COMMANDS)
+        yield "Redis", f"{info['redis_version']} at {redacted(redis_url)}"
     elif server := find_server():
         yield "Redis", f"{server[1]}, which serve would start from {server[0]}"
     else:

@@ -1,12 +1,13 @@
 """Every flag, declared once. Each also reads the variable HEADRACE_<FLAG>."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 
 def _flag(help: str, panel: str, *names: str, **rules: Any) -> Any:
@@ -21,11 +22,22 @@ def _model(help: str, *names: str, **rules: Any) -> Any:
     return _flag(help, "Worker", *names, **rules)
 
 
+def _one_key_a_line(context: Context, keys: list[str] | None) -> list[str] | None:
+    """typer would split the variable at each space, and make every word of a key a key."""
+    source = context.get_parameter_source("api_key")
+    if source and source.name == "ENVIRONMENT":
+        keys = os.environ["HEADRACE_API_KEY"].splitlines()
+    return [key for key in keys or () if key] or None
+
+
 @dataclass(frozen=True)
 class GatewayFlags:
     host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _http("The port to listen on.", "--port", "-p", min=1, max=65535)] = 8000
-    api_key: Annotated[str | None, _http("A key that clients must send.")] = None
+    api_key: Annotated[
+        list[str] | None,
+        _http("A key that clients must send. Repeatable.", callback=_one_key_a_line),
+    ] = None
     keys_file: Annotated[Path | None, _http("A TOML file of named keys and their limits.")] = None
     admin_key: Annotated[
         str | None, _http("The key for /admin and /metrics. Default: --api-key.")
@@ -37,11 +49,17 @@ class GatewayFlags:
         float, _http("Seconds that a request may wait for a worker.", min=0.1)
     ] = 120
     max_queued: Annotated[
-        int, _http("Jobs that may wait for one model; more get a 429.", min=1)
+        int, _http("Jobs of one key that may wait for one model; more get a 429.", min=1)
     ] = 4096
     drain_timeout: Annotated[
         float, _http("Seconds that open requests get after SIGTERM.", min=0)
     ] = 600
+    keep_alive_timeout: Annotated[
+        int, _http("Seconds that an idle connection stays open. Exceed the balancer's.", min=1)
+    ] = 75
+    share_prefix_cache: Annotated[
+        bool, _http("Let keys hit each other's cached prompts.", "--share-prefix-cache")
+    ] = False
     affinity: Annotated[bool, _http("Send a conversation to the worker that has it cached.")] = True
     storage_cap_mb: Annotated[int, _http("Files and responses that one key may keep.", min=1)] = (
         2048
@@ -92,6 +110,10 @@ class WorkerFlags(ModelFlags):
     step_timeout: Annotated[
         float, _model("Seconds after which a step counts as stuck.", min=0.1)
     ] = 120
+    finish_timeout: Annotated[
+        float,
+        _model("Seconds after SIGTERM in which to finish jobs, if the pool stops too.", min=0),
+    ] = 0
 
 
 @dataclass(frozen=True)
@@ -127,7 +149,9 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 def as_environment(*groups: Any) -> dict[str, str]:
     """For a child process. Unlike its arguments, other users cannot read these."""
     return {
-        f"HEADRACE_{field.name.upper()}": str(value)
+        f"HEADRACE_{field.name.upper()}": "\n".join(value)
+        if isinstance(value, list)
+        else str(value)
         for group in groups
         for field in fields(group)
         if (value := getattr(group, field.name)) is not None

@@ -17,7 +17,8 @@ from filelock import FileLock, Timeout
 
 from headrace.process import CommandFailed
 from headrace.supervisor import HEADRACE, Child
-from headrace_queue.connection import OLDEST_VERSION, RedisUnusable, check
+from headrace_queue.connection import RedisUnusable
+from headrace_queue.preflight import OLDEST_VERSION, check
 
 log = logging.getLogger(__name__)
 

@@ -48,6 +48,22 @@ def on_stop(stop: Callable[[], None]) -> None:
     threading.Thread(target=obey, daemon=True).start()
 
 
+def on_hangup(reload: Callable[[], None]) -> None:
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: reload())
+
+
+def started_marker(report: Path) -> Path:
+    return report.with_suffix(".started")
+
+
+def report_started() -> None:
+    """Tells any supervisor that a death from now on is no failure to start."""
+    report = os.environ.get(REPORT_VARIABLE)
+    if report:
+        started_marker(Path(report)).touch()
+
+
 @contextmanager
 def command(role: str, log_json: bool = False, debug: bool = False) -> Iterator[None]:
     """Runs a command to the end of its process. The last thing printed is any failure's cause."""

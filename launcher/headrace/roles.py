@@ -4,9 +4,15 @@ import sys
 from typing import TYPE_CHECKING
 
 from headrace.options import GatewayFlags, ModelFlags, WorkerFlags
-from headrace.process import CommandFailed, on_stop, raise_open_file_limit
+from headrace.process import (
+    CommandFailed,
+    on_hangup,
+    on_stop,
+    raise_open_file_limit,
+    report_started,
+)
 from headrace_gateway.settings import GatewaySettings
-from headrace_queue.connection import check
+from headrace_queue.preflight import GATEWAY_COMMANDS, WORKER_COMMANDS, check
 from headrace_workers.engine.interface import EngineOptions
 
 if TYPE_CHECKING:
@@ -18,7 +24,7 @@ def gateway_settings(flags: GatewayFlags, redis_url: str, models: list[str]) -> 
         redis_url,
         host=flags.host,
         port=flags.port,
-        api_key=flags.api_key,
+        api_keys=tuple(flags.api_key or ()),
         keys_file=flags.keys_file,
         admin_key=flags.admin_key,
         models=tuple(models),
@@ -26,7 +32,9 @@ def gateway_settings(flags: GatewayFlags, redis_url: str, models: list[str]) -> 
         queue_timeout_s=flags.queue_timeout,
         max_queued=flags.max_queued,
         drain_timeout_s=flags.drain_timeout,
+        keep_alive_timeout_s=flags.keep_alive_timeout,
         affinity=flags.affinity,
+        share_prefix_cache=flags.share_prefix_cache,
         storage_cap_bytes=flags.storage_cap_mb << 20,
         retention_s=flags.retention_days * 86_400,
     )
@@ -59,18 +67,20 @@ def engine_options(flags: ModelFlags) -> EngineOptions:
 
 
 def run_gateway(settings: GatewaySettings) -> None:
-    check(settings.redis_url)
+    check(settings.redis_url, GATEWAY_COMMANDS)
     from headrace_gateway.server import GatewayServer
 
     raise_open_file_limit()
     server = GatewayServer(settings)
     on_stop(server.drain)
+    on_hangup(server.reread_keys)
+    report_started()
     server.run()
 
 
 def run_worker(model: str, redis_url: str, flags: WorkerFlags) -> None:
     options = engine_options(flags)
-    check(redis_url)
+    check(redis_url, WORKER_COMMANDS)
     from headrace_workers.startup.services import WorkerSettings
     from headrace_workers.worker import Worker
 
@@ -82,6 +92,7 @@ def run_worker(model: str, redis_url: str, flags: WorkerFlags) -> None:
         chat_template=flags.chat_template,
         max_input_tokens=flags.max_input_tokens,
         step_timeout_s=flags.step_timeout,
+        finish_timeout_s=flags.finish_timeout,
         engine=options,
     )
     supervise_worker(Worker(settings))
@@ -90,4 +101,5 @@ def run_worker(model: str, redis_url: str, flags: WorkerFlags) -> None:
 def supervise_worker(worker: "Worker") -> None:
     sys.setswitchinterval(0.0005)  # the default would keep the engine waiting 5 ms for the GIL
     on_stop(worker.drain)
+    worker.on_ready = report_started
     worker.run()

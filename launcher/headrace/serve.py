@@ -17,13 +17,14 @@ import httpx
 
 from headrace.options import GatewayFlags, LogFlags, WorkerFlags, as_environment
 from headrace.private_redis import data_folder, start_redis
-from headrace.process import CommandFailed
+from headrace.process import CommandFailed, on_hangup
 from headrace.roles import engine_options
 from headrace.supervisor import HEADRACE, Child
 from headrace_gateway.keyfile import read_keys
 from headrace_gateway.listener import listen
 from headrace_queue.cards import has_ready_worker
-from headrace_queue.connection import REDIS_ERRORS, check, connect, redacted
+from headrace_queue.connection import REDIS_ERRORS, connect, redacted
+from headrace_queue.preflight import GATEWAY_COMMANDS, WORKER_COMMANDS, check
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def serve(
 
         if redis_url:
             url = redis_url
-            check(url)
+            check(url, GATEWAY_COMMANDS + WORKER_COMMANDS)
             log.info("Queue: Redis at %s.", redacted(url))
         else:
             redis, url = start_redis(
@@ -85,6 +86,8 @@ def serve(
         gateway = start("gateway", ["gateway", f"--model={name}"], http)
 
         if _await_ready(children, http, url, name, signals):
+            if http.keys_file:
+                on_hangup(lambda: gateway.send_signal(signal.SIGHUP))
             _announce(name, http, logs)
         while not signals:
             for child in children:

@@ -11,8 +11,9 @@ from rich.text import Text
 
 from headrace.process import CommandFailed
 from headrace_gateway.admin.health import describe_models
-from headrace_queue.connection import check, connect_async
+from headrace_queue.connection import connect_async
 from headrace_queue.pool import Pool
+from headrace_queue.preflight import check
 
 
 def status(url: str, key: str | None, redis_url: str | None, this_host: bool) -> None:
@@ -51,7 +52,9 @@ async def _from_redis(url: str) -> list[dict[str, Any]]:
     async with connect_async(url) as redis:
         pool = Pool(redis)
         await pool.refresh()
-        await pool.refresh()  # now it knows the fingerprints, and counts their queues too
+        await (
+            pool.refresh()
+        )  # now it knows the tenants and fingerprints, and counts their queues too
         return describe_models(pool)
 
 
@@ -68,5 +71,5 @@ def _from_gateway(url: str, key: str | None) -> list[dict[str, Any]]:
             f"No gateway answers at {address}: {error}. Give its --url, or a --redis-url."
         ) from error
     if not redis["connected"]:
-        raise CommandFailed(f"The gateway cannot reach Redis: {redis['error']}")
+        raise CommandFailed(f"The gateway cannot use Redis: {redis['error']}")
     return models

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from headrace.process import REPORT_VARIABLE, CommandFailed
+from headrace.process import REPORT_VARIABLE, CommandFailed, started_marker
 
 log = logging.getLogger(__name__)
 
@@ -64,17 +64,16 @@ class Child:
             return
         now_s = time.monotonic()
         if self._restart_s is None:
-            failed = self._report.exists() and not self._foreign
-            brief = now_s - self._started_s < _SETTLED_S
-            self._failed_starts = (
-                self._failed_starts + 1 if brief and (failed or self._process.returncode > 0) else 0
-            )
+            self._failed_starts = self._failed_starts + 1 if self._failed_to_start(now_s) else 0
             if self._failed_starts >= _MOST_FAILED_STARTS:
                 raise CommandFailed(self.cause_of_death())
             log.warning("%s Starting it again.", self.cause_of_death())
             self._restart_s = now_s + 0.25 * 2**self._failed_starts
         elif now_s >= self._restart_s:
             self._start()
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
 
     def ask_to_stop(self) -> None:
         with suppress(OSError):
@@ -91,7 +90,17 @@ class Child:
             self._process.kill()
             self._process.wait()
 
+    def _failed_to_start(self, now_s: float) -> bool:
+        """A signal that kills a child once it serves is no fault of the child's."""
+        brief = now_s - self._started_s < _SETTLED_S
+        if self._foreign:
+            return brief and self._process.returncode != 0
+        if not started_marker(self._report).exists():
+            return self._process.returncode != 0
+        return brief and self._process.returncode > 0
+
     def _start(self) -> None:
+        started_marker(self._report).unlink(missing_ok=True)
         self._report.unlink(missing_ok=True)
         # In a group of its own, Ctrl-C reaches it only through us, and so in the right order.
         options: dict[str, Any] = {"start_new_session": True}

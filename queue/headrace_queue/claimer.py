@@ -1,28 +1,34 @@
-"""Taking jobs from the queues, as fast as a worker has room for them."""
+"""Taking jobs from the queues, in fair turns and as fast as a worker has room for them."""
 
 import logging
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from headrace_queue import keys
+from headrace_queue import keys, payloads
 from headrace_queue.cards import Card, load_bound
 from headrace_queue.connection import REDIS_ERRORS, connect
-from headrace_queue.jobs import Job
+from headrace_queue.shares import Shares
 from headrace_queue.worker_link import Attempt, WorkerLink
 
 log = logging.getLogger(__name__)
 
-_WAKE = "wake"  # a member without a payload
+CLAIM_BYTES = 32 << 10  # about a step's worth of prompts, which the next tenant must wait behind
+
+_BYTES_A_TOKEN = 4  # a prompt is charged for before it has been tokenized
 _DEFERENCE_S = 0.02
+_POLL_S = 0.002
+_TENANTS_EVERY_S = 0.25
 
 
 class Appetite(NamedTuple):
     live: int
     idle: int
+    sated: Collection[str] = ()  # lanes of which the worker has enough for now
 
 
 class Taker(Protocol):
@@ -38,12 +44,13 @@ class Claimer:
         self._link, self._taker, self._model = link, taker, card.model
         self._redis = connect(link.url)
         self._own = keys.reserved(card.model, card.id)
-        self._live = [keys.shared(card.model, False, card.fingerprint), keys.shared(card.model)]
-        self._idle = [
-            keys.shared(card.model, True, card.fingerprint),
-            keys.shared(card.model, True),
-        ]
-        self._decode = msgspec.msgpack.Decoder(Job).decode
+        # A job that was begun by a worker of release 0.1.0 is known by its weights alone.
+        marks = [mark for mark in (card.fingerprint, card.weights_fingerprint) if mark]
+        self._resumed = {
+            idle: [keys.resumed(card.model, mark, idle) for mark in marks] for idle in (False, True)
+        }
+        self._shares = {idle: Shares() for idle in (False, True)}
+        self._tenants, self._tenants_read_s = [""], 0.0
         self._stopping, self._stopped = threading.Event(), threading.Event()
 
     def run(self) -> None:
@@ -69,45 +76,98 @@ class Claimer:
         self._stopping.set()
         with suppress(*REDIS_ERRORS):
             pipe: Any = self._redis.pipeline()
-            pipe.zadd(self._own, {_WAKE: 0}).pexpire(self._own, 1000).execute()
+            pipe.zadd(self._own, {keys.WAKE: 0}).pexpire(self._own, 1000).execute()
             self._stopped.wait(timeout=3)
 
     def _claim(self) -> list[Attempt]:
         appetite = self._taker.appetite()
         if appetite.live <= 0:
-            time.sleep(0.002)
+            time.sleep(_POLL_S)
             return []
+        if time.monotonic() - self._tenants_read_s > _TENANTS_EVERY_S:
+            self._read_tenants()
+        lanes = self._lanes(False, appetite)
         load = len(self._link.attempts)
         if load > load_bound([load, *self._link.peer_loads]):
             # The others get the first pick. Should they be full or dead, this one still serves.
-            if attempts := self._pop([self._own], appetite, _DEFERENCE_S):
-                return attempts
-            return self._pop(self._live, appetite, _DEFERENCE_S)
-        queues = [self._live[0], self._own, self._live[1]]
+            attempts = self._pop([self._own], appetite, _DEFERENCE_S)
+            return attempts or self._pop(self._resumed[False] + lanes, appetite, _DEFERENCE_S)
+        queues = [*self._resumed[False], self._own, *lanes]
         if appetite.idle > 0:
-            return self._pop(queues + self._idle, appetite, 1)
-        return self._pop(queues, appetite, _DEFERENCE_S)
+            queues += self._resumed[True] + self._lanes(True, appetite)
+        if appetite.sated:  # that will soon change, and Redis times short waits coarsely
+            return self._poll(queues, appetite)
+        return self._pop(queues, appetite, 1 if appetite.idle > 0 else _DEFERENCE_S)
+
+    def _read_tenants(self) -> None:
+        listed: Any = self._redis.zrange(keys.tenants(self._model), 0, -1)
+        self._tenants = ["", *(tenant.decode() for tenant in listed)]
+        self._tenants_read_s = time.monotonic()
+
+    def _lanes(self, idle: bool, appetite: Appetite) -> list[str]:
+        shares = self._shares[idle]
+        shares.settle({attempt.account for attempt in list(self._link.attempts.values())})
+        lanes = (keys.lane(self._model, tenant, idle) for tenant in self._tenants)
+        return shares.in_turn(lane for lane in lanes if lane not in appetite.sated)
+
+    def _poll(self, queues: list[str], appetite: Appetite) -> list[Attempt]:
+        if self._redis.exists(*queues):
+            return self._pop(queues, appetite, _DEFERENCE_S)
+        time.sleep(_POLL_S)
+        return []
 
     def _pop(self, queues: list[str], appetite: Appetite, wait_s: float) -> list[Attempt]:
-        first: Any = self._redis.bzpopmin(queues, wait_s)
-        if not first:
+        """Jobs from the first of the queues that has any."""
+        popped: Any = self._redis.bzpopmin(queues, wait_s)
+        if not popped:
             return []
-        queue, members = first[0].decode(), [first[1].decode()]
-        if (more := (appetite.idle if queue in self._idle else appetite.live) - 1) > 0:
-            rest: Any = self._redis.zpopmin(queue, more)
-            members += [member.decode() for member, _ in rest]
-        pipe = self._redis.pipeline(transaction=False)
+        queue, first = popped[0].decode(), popped[1].decode()
+        attempts, left = self._fetch(queue, [first])
+        if attempts and left:
+            room = appetite.idle if attempts[0].job.idle else appetite.live
+            more = min(room, CLAIM_BYTES // attempts[0].size) - 1
+            if more > 0:
+                rest: Any = self._redis.zpopmin(queue, more)
+                others, left = self._fetch(queue, [member.decode() for member, _ in rest])
+                attempts += others
+        self._charge(queue, attempts, drained=not left)
+        return attempts
+
+    def _fetch(self, queue: str, members: list[str]) -> tuple[list[Attempt], int]:
+        """The members' jobs, and how many are left in their queue."""
+        if keys.WAKE in members:
+            self._tenants_read_s = 0.0
+        pipe: Any = self._redis.pipeline(transaction=False)
         for member in members:
             pipe.getdel(keys.payload(self._model, member))
+        *stored, left = pipe.zcard(queue).execute()
 
-        attempts = []
-        for member, payload in zip(members, pipe.execute(), strict=True):
+        attempts: list[Attempt] = []
+        fetched: dict[str, Any] = {}  # parts, by key
+        for member, payload in zip(members, stored, strict=True):
+            if not payload:  # it was cancelled, or outlived its gateway
+                continue
             try:
-                if payload:  # else it was cancelled, or outlived its gateway
-                    attempts.append(Attempt(member, self._decode(payload)))
+                references = payloads.references(payload)
+                for key in set(references.values()) - fetched.keys():
+                    fetched[key] = self._redis.get(key)
+                parts = {field: fetched[key] for field, key in references.items()}
+                if all(parts.values()):  # else its gateway will miss the job, and store it again
+                    job = payloads.unpack(payload, parts)
+                    size = len(payload) + len(parts.get("prompt", b""))
+                    lane = keys.lane(self._model, job.tenant, job.idle)
+                    attempts.append(Attempt(member, job, lane, size))
             except msgspec.DecodeError as error:
                 log.warning("Job %s cannot be read (%s). Is its gateway newer?", member, error)
-        return attempts
+        return attempts, left
+
+    def _charge(self, queue: str, attempts: list[Attempt], drained: bool) -> None:
+        if attempts and attempts[0].lane == queue:
+            self._shares[attempts[0].job.idle].served(queue, drained)
+        for attempt in attempts:
+            shares, tokens = self._shares[attempt.job.idle], attempt.size / _BYTES_A_TOKEN
+            attempt.virtual_time = shares.virtual_time(attempt.lane)
+            attempt.account = shares.charge(attempt.lane, attempt.job.weight, tokens)
 
     def _run_alone(self, suspect: Attempt) -> None:
         """Until it makes a token. Should the worker die meanwhile, nobody else is harmed."""

@@ -1,7 +1,6 @@
 """Redis clients from a URL, with every default that could lose or double a message overridden."""
 
 import re
-from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -13,7 +12,6 @@ import redis.retry
 from redis.backoff import NoBackoff
 
 REDIS_ERRORS = (redis.RedisError, OSError, TimeoutError)
-OLDEST_VERSION = (6, 2)
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
 
@@ -39,33 +37,6 @@ def connect(url: str, timeout_s: float = 2.5) -> "redis.Redis":
 def connect_async(url: str, timeout_s: float = 2.5) -> "redis.asyncio.Redis":
     client: redis.asyncio.Redis = _client(redis.asyncio, url, timeout_s)
     return client
-
-
-def check(url: str) -> Mapping[str, Any]:
-    """The server's description of itself, if it can carry the queue."""
-    try:
-        with connect(url) as client:
-            client.ping()  # INFO is answered even while it still reads its data
-            info: Any = client.info("server")
-    except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
-        raise RedisUnusable(
-            f"Redis at {redacted(url)} refused the login: {error} Give its password in the URL, "
-            "as in redis://:PASSWORD@host:6379, with any @ : / # or % percent-encoded."
-        ) from error
-    except REDIS_ERRORS as error:
-        raise RedisUnusable(
-            f"Cannot reach Redis at {redacted(url)}: {str(error).rstrip('.')}. "
-            "Start it, or correct --redis-url."
-        ) from error
-    version = str(info.get("redis_version", "0"))
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_VERSION:
-        raise RedisUnusable(f"Redis at {redacted(url)} is version {version}. Use 6.2 or newer.")
-    if (mode := info.get("redis_mode", "standalone")) != "standalone":
-        raise RedisUnusable(
-            f"Redis at {redacted(url)} is in {mode} mode. Give a single server's URL, or "
-            "redis+sentinel://host:26379/SERVICE."
-        )
-    return dict(info)
 
 
 def _client(flavour: ModuleType, url: str, timeout_s: float) -> Any:

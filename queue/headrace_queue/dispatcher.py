@@ -9,19 +9,32 @@ import logging
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
 
 import msgspec
+import redis
 
 from headrace_queue import keys
 from headrace_queue.background import in_background
 from headrace_queue.connection import REDIS_ERRORS, connect_async
-from headrace_queue.flight import STRIKES_TO_FAIL, Flight, Listener, Verdict
+from headrace_queue.flight import Flight, Group, Verdict
 from headrace_queue.jobs import Job
-from headrace_queue.messages import Accepted, Drain, HandedBack, Ping, Refused, Report, Tokens
-from headrace_queue.outages import Outage
+from headrace_queue.messages import (
+    Accepted,
+    Drain,
+    Entry,
+    HandedBack,
+    Ping,
+    Refused,
+    Report,
+    Tokens,
+)
+from headrace_queue.outages import FULL, UNREACHABLE, Outage, Trouble, diagnose
 from headrace_queue.outbox import Outbox
+from headrace_queue.payloads import shared_parts
 from headrace_queue.pool import Pool
 from headrace_queue.subscription import Subscription
 
@@ -29,6 +42,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.25
 SILENCE_S = 2.0
+MOST_WAITING_BYTES = 256 << 20  # of one tenant's live jobs, from one gateway
 
 
 class Dispatcher:
@@ -42,15 +56,23 @@ class Dispatcher:
         self.resumed: Counter[tuple[str, str]] = Counter()  # by model and reason
         self._queue_timeout_s, self._max_queued = queue_timeout_s, max_queued
         self._flights: dict[str, Flight] = {}
-        self._outbox = Outbox(url, self.outage, queue_timeout_s + 10, self._check_depth)
+        self._waiting_bytes: Counter[str] = Counter()  # by tenant; counted anew at each tick
+        self._outbox = Outbox(
+            url, self.outage, self.pool, queue_timeout_s + 10, self._check_depth, self._refused
+        )
         self._channel = keys.gateway_channel(self.id)
         self._subscription = Subscription(url, self._channel, self.outage, self._receive)
         self._decode = msgspec.msgpack.Decoder(Report | Ping).decode
         self._ticked = asyncio.Event()
 
     @property
+    def trouble(self) -> Trouble | None:
+        """Why a new job could not be served, as far as Redis is the reason."""
+        return self.outage.trouble or (None if self._subscription.active else UNREACHABLE)
+
+    @property
     def connected(self) -> bool:
-        return self._subscription.active and self.outage.error is None
+        return self.trouble is None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -65,25 +87,37 @@ class Dispatcher:
     async def next_tick(self) -> None:
         await self._ticked.wait()
 
+    def has_room(self, tenant: str) -> bool:
+        return self._waiting_bytes[tenant] < MOST_WAITING_BYTES
+
     def submit(
         self,
         model: str,
-        job: Job,
-        listener: Listener,
+        jobs: Sequence[Job],
+        listener: Callable[[int, Accepted | Tokens | Refused], None],
         head_start_s: float = 0,
-        affinity: bytes | None = None,
-    ) -> Flight:
-        """The listener hears one Accepted, then Tokens to a finish; or at any point, Refused."""
-        job.gateway = self.id
-        flight = Flight(model, job, listener, score=1000 * (self.pool.now_s() - head_start_s))
-        served = self.pool.models.get(model)
-        if served and affinity and not job.idle and (card := served.worker_for(affinity)):
-            flight.counted_on = card
-            card.jobs += 1
-        self._flights[job.id] = flight
-        flight.begin_attempt(time.monotonic(), flight.counted_on.id if flight.counted_on else None)
-        self._outbox.enqueue(flight)
-        return flight
+        affinities: Sequence[bytes] = (),
+    ) -> list[Flight]:
+        """Queues the jobs of one request. `affinities` has one for each job, if any.
+
+        With each job's index, the listener hears one Accepted and then Tokens to a finish; or at
+        any point, Refused.
+        """
+        for job in jobs:
+            job.gateway = self.id
+        group, score = Group(len(jobs)), 1000 * (self.pool.now_s() - head_start_s)
+        flights = []
+        for index, (job, parts) in enumerate(zip(jobs, shared_parts(model, jobs), strict=True)):
+            flight = self._flights[job.id] = Flight(
+                model, job, partial(listener, index), score, group, parts
+            )
+            group.parts.update(parts.values())
+            worker = self._reserve(flight, affinities[index]) if affinities else None
+            flight.begin_attempt(time.monotonic(), worker)
+            flights.append(flight)
+        self._outbox.enqueue(flights)
+        self._count_waiting(flights)
+        return flights
 
     def cancel(self, flight: Flight) -> None:
         if flight.job.id in self._flights:
@@ -95,10 +129,29 @@ class Dispatcher:
         order = msgspec.msgpack.encode(Drain())
         return bool(await self.redis.publish(keys.worker_channel(worker), order))
 
+    def _reserve(self, flight: Flight, affinity: bytes) -> str | None:
+        """A reserved job goes before all lanes, so a tenant with a backlog gets no reservation."""
+        served = self.pool.models.get(flight.model)
+        if not served or flight.job.idle or served.depths.get(flight.lane):
+            return None
+        card = flight.counted_on = served.worker_for(affinity)
+        if card is None:
+            return None
+        card.jobs += 1
+        return card.id
+
+    def _count_waiting(self, flights: Iterable[Flight]) -> None:
+        for flight in flights:
+            if flight.worker is None and not flight.job.idle:
+                self._waiting_bytes[flight.job.tenant] += flight.stored_bytes
+
     def _forget(self, flight: Flight) -> None:
         del self._flights[flight.job.id]
         if flight.counted_on:
             flight.counted_on.jobs -= 1
+        flight.group.unfinished -= 1
+        if flight.group.parts and not flight.group.unfinished:
+            self._outbox.delete_parts(flight.group.parts)
 
     def _receive(self, data: bytes) -> None:
         try:
@@ -110,32 +163,45 @@ class Dispatcher:
             self._judge_silence(message.sent_s)
             return
 
-        worker, now_s = message.worker, time.monotonic()
+        now_s = time.monotonic()
         for entry in message.entries:
-            flight = self._flights.get(entry.job)
-            verdict = flight.judge(worker, entry, now_s) if flight else Verdict.DROP
-            if flight is None or verdict is Verdict.DROP:
-                self._outbox.drop(worker, keys.member(self.id, entry.job, entry.attempt))
-            elif verdict is Verdict.RETRY:
-                self._retry(flight, "handed_back" if isinstance(entry, HandedBack) else "gap")
-            elif verdict is Verdict.FORWARD and isinstance(entry, (Tokens, Accepted, Refused)):
-                if entry.finish if isinstance(entry, Tokens) else isinstance(entry, Refused):
-                    self._forget(flight)
-                flight.listener(entry)
+            self._hear(message.worker, entry, now_s)
+        if message.wants_receipt:
+            self._outbox.send_receipt(message.worker, self.id)
+
+    def _hear(self, worker: str, entry: Entry, now_s: float) -> None:
+        flight = self._flights.get(entry.job)
+        verdict = flight.judge(worker, entry, now_s) if flight else Verdict.DROP
+        if flight is None or verdict is Verdict.DROP:
+            self._outbox.drop(worker, keys.member(self.id, entry.job, entry.attempt))
+        elif verdict is Verdict.FORWARD and isinstance(entry, (Tokens, Accepted, Refused)):
+            if entry.finish if isinstance(entry, Tokens) else isinstance(entry, Refused):
+                self._forget(flight)
+            while flight.held:
+                flight.listener(flight.held.pop(0))
+            flight.listener(entry)
+        elif verdict is Verdict.HOLD and isinstance(entry, Tokens):
+            flight.held.append(entry)
+        elif verdict is Verdict.RETRY:
+            self._retry(flight, "handed_back" if isinstance(entry, HandedBack) else "gap")
 
     def _judge_silence(self, sent_s: float) -> None:
         """Judged by when the ping left, so a gateway that was itself stalled blames nobody."""
+        redis_was_silent = sent_s - self.outage.unreachable_s <= SILENCE_S
         for flight in [f for f in self._flights.values() if sent_s - f.heard_s > SILENCE_S]:
+            if flight.worker and redis_was_silent:
+                continue  # its worker has not had time to speak
             flight.worker_died()
             self._retry(flight, "silence")
 
     def _retry(self, flight: Flight, reason: str) -> None:
         if flight.job.id not in self._flights:  # a sibling's failure has just cancelled it
             return
-        if flight.strikes >= STRIKES_TO_FAIL:
+        if flight.suspicion.is_guilty:
             message = (
-                f"{flight.strikes} workers in a row died while running this request, the last with "
-                "no other work. It was not tried again; the workers' logs may say why."
+                f"{len(flight.suspicion.deaths)} workers in a row died while running this request, "
+                "the last with no other work. It was not tried again; the workers' logs may say "
+                "why."
             )
             self._fail(flight, 500, "request_kills_workers", message)
             return
@@ -148,7 +214,7 @@ class Dispatcher:
         flight.begin_attempt(time.monotonic())
         if never_claimed and not flight.job.idle:
             flight.queued_s = queued_s  # a Redis that keeps losing it must not hold it forever
-        self._outbox.enqueue(flight)
+        self._outbox.enqueue([flight])
 
     def _fail(self, flight: Flight, status: int, code: str, message: str) -> None:
         if flight.job.id in self._flights:
@@ -158,26 +224,39 @@ class Dispatcher:
     def _check_depth(self, flight: Flight, depth: int) -> None:
         if depth > self._max_queued and flight.worker is None:
             message = (
-                f"The queue for {flight.model} is full, at {self._max_queued} jobs. Try again "
-                "shortly."
+                f"This key's queue for {flight.model} is full, at {self._max_queued} jobs. Try "
+                "again shortly."
             )
             self._fail(flight, 429, "queue_full", message)
+
+    def _refused(self, flight: Flight, error: redis.ResponseError) -> None:
+        """A job that has begun is worth queuing again. A new one would only add to a full Redis."""
+        flight.trouble = diagnose(error)
+        if flight.trouble is FULL and not flight.accepted:
+            self._fail(flight, 503, FULL.code, FULL.message)
 
     async def _tick_forever(self) -> None:
         while True:
             started_s = time.monotonic()
             try:
-                await self.pool.refresh()
-                await self._watch_queues()
-                self._subscription.expect_echo()
-                await self.redis.publish(self._channel, msgspec.msgpack.encode(Ping(started_s)))
+                await self._tick(started_s)
                 self.outage.ended()
             except REDIS_ERRORS as error:
                 self.outage.began(error)
             self._enforce_deadlines(started_s)
+            self._waiting_bytes.clear()
+            self._count_waiting(self._flights.values())
             ticked, self._ticked = self._ticked, asyncio.Event()
             ticked.set()
             await asyncio.sleep(TICK_S)
+
+    async def _tick(self, started_s: float) -> None:
+        await self.pool.refresh()
+        await self._watch_queues()
+        self._subscription.expect_echo()
+        pipe: Any = self.redis.pipeline(transaction=False)
+        pipe.publish(self._channel, msgspec.msgpack.encode(Ping(started_s)))
+        await pipe.set(keys.PROBE, "", xx=True).execute()
 
     async def _watch_queues(self) -> None:
         """Notes which jobs still wait, and opens those reserved for a busy worker to all."""
@@ -186,6 +265,7 @@ class Dispatcher:
         for flight in self._flights.values():
             if flight.worker is None and now_s - flight.queued_s > TICK_S:
                 waiting[flight.queue].append(flight)
+        self._renew([flight for group in waiting.values() for flight in group], now_s)
         overdue = [(f, f.member) for group in waiting.values() for f in group if f.reserved]
         pipe = self.redis.pipeline(transaction=False)
         for queue, group in waiting.items():
@@ -200,25 +280,42 @@ class Dispatcher:
                     flight.heard_s = max(flight.heard_s, now_s)
         for (flight, member), removed in zip(overdue, replies, strict=True):
             if removed and flight.job.id in self._flights and flight.member == member:
-                flight.queue, flight.reserved = keys.shared(flight.model), False
+                flight.queue, flight.reserved = flight.lane, False
                 self._outbox.list_in_queue(flight)
 
+    def _renew(self, waiting: list[Flight], now_s: float) -> None:
+        aging = [f for f in waiting if now_s - f.stored_s > self._outbox.payload_ttl_s / 2]
+        for flight in aging:
+            flight.stored_s = now_s
+        if aging:
+            self._outbox.renew(aging)
+
     def _enforce_deadlines(self, now_s: float) -> None:
-        limit_s = self._queue_timeout_s
+        limit_s, outage = self._queue_timeout_s, self.outage.trouble
         failures = {name: model.failure for name, model in self.pool.models.items()}
         for flight in list(self._flights.values()):
-            if self.outage.error and now_s - flight.heard_s > limit_s:
-                message = f"Redis has not answered for {limit_s:g} s. See /admin/health."
-                self._fail(flight, 503, "queue_unreachable", message)
+            failure = failures.get(flight.model)
+            if outage and now_s - flight.heard_s > limit_s:
+                self._time_out(flight, outage)
             elif flight.next_number:
                 continue
-            elif not flight.accepted and (failure := failures.get(flight.model)):
+            elif failure and not flight.accepted:
                 message = f"No worker for {flight.model} can start. {failure}"
                 self._fail(flight, 503, "worker_cannot_start", message)
-            elif now_s - flight.queued_s > limit_s:
-                who = "with the same weights " * bool(flight.job.delivered)
-                message = (
-                    f"No worker {who}took this request within {limit_s:g} s. Try again, or start "
-                    f"more workers for {flight.model}."
-                )
-                self._fail(flight, 503, "queue_timeout", message)
+            elif flight.job.idle and not flight.job.delivered:
+                continue  # a batch line waits for as long as live requests keep the workers busy
+            elif now_s - flight.waiting_since_s > limit_s:
+                self._time_out(flight, outage or flight.trouble)
+
+    def _time_out(self, flight: Flight, trouble: Trouble | None) -> None:
+        limit_s = self._queue_timeout_s
+        if trouble:
+            message = f"This request has waited {limit_s:g} s for Redis. {trouble.message}"
+            self._fail(flight, 503, trouble.code, message)
+            return
+        who = "with the same weights, tokenizer and template " * bool(flight.job.delivered)
+        message = (
+            f"No worker {who}took this request within {limit_s:g} s. Try again, or start more "
+            f"workers for {flight.model}."
+        )
+        self._fail(flight, 503, "queue_timeout", message)

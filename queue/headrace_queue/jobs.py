@@ -62,6 +62,9 @@ class Job(Struct, omit_defaults=True):
     choice: int = 0
     idle: bool = False  # a batch line: it runs in capacity that live jobs leave
     field_names: dict[str, str] = {}  # the client's name for a field, for use in errors
+    tenant: str = ""  # the name of its API key; "" is the default key
+    weight: float = 1.0  # the tenant's share of a busy worker
+    cache_salt: bytes = b""  # only jobs with equal salts share cached prefixes
 
     # The gateway's end of the queue fills these in for each attempt.
     gateway: str = ""

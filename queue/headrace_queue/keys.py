@@ -1,21 +1,34 @@
 """The name of everything that the queue keeps in Redis. docs/queue.md describes each."""
 
 MODELS = "hr1:models"
+PROBE = "hr1:probe"  # never exists: it is only set with XX, to learn whether Redis takes writes
+WAKE = "wake"  # a member without a payload, which makes a waiting worker look around
 
 
 def cards(model: str) -> str:
     return f"hr1:{{{model}}}:workers"
 
 
-def shared(model: str, idle: bool = False, fingerprint: str | None = None) -> str:
-    """A job that has delivered tokens waits where only workers with the same weights look."""
-    return f"hr1:{{{model}}}:{'idle' if idle else 'q'}" + (
-        f":@{fingerprint}" if fingerprint else ""
-    )
+def tenants(model: str) -> str:
+    return f"hr1:{{{model}}}:tenants"
+
+
+def lane(model: str, tenant: str = "", idle: bool = False) -> str:
+    """Where a tenant's new jobs wait."""
+    return f"hr1:{{{model}}}:{'idle' if idle else 'q'}" + (f":key:{tenant}" if tenant else "")
+
+
+def resumed(model: str, fingerprint: str, idle: bool = False) -> str:
+    """A job that has delivered tokens waits where only workers with the same model look."""
+    return f"{lane(model, idle=idle)}:@{fingerprint}"
 
 
 def reserved(model: str, worker: str) -> str:
-    return f"{shared(model)}:{worker}"
+    return f"{lane(model)}:{worker}"
+
+
+def part(model: str, gateway: str, name: str) -> str:
+    return f"hr1:{{{model}}}:part:{gateway}:{name}"
 
 
 def payload(model: str, member: str) -> str:

@@ -31,6 +31,8 @@ class _Entry(Struct, array_like=True):
 class Alive(_Entry, tag=0):
     """Its number is that of the entry to come, and is not used up."""
 
+    steps: int = 0  # that the engine has finished with this attempt in it, and no token made
+
 
 class Accepted(_Entry, tag=1):
     prompt_tokens: int = 0
@@ -48,6 +50,7 @@ class Tokens(_Entry, tag=2):
     reasoning: str = ""
     calls: list[CallDelta] | None = None
     vectors: list[bytes] | None = None  # embeddings, as little-endian float32
+    partial: bool = False  # a piece of a long echo, which counts only once the rest has come
 
 
 class Refused(_Entry, tag=3):
@@ -67,6 +70,7 @@ Entry = Alive | Accepted | Tokens | Refused | HandedBack
 class Report(Struct, array_like=True, tag=0):
     worker: str
     entries: list[Entry]
+    wants_receipt: bool = False
 
 
 class Ping(Struct, array_like=True, tag=1):
@@ -81,3 +85,9 @@ class Drop(Struct, array_like=True, tag=0):
 
 class Drain(Struct, array_like=True, tag=1):
     pass
+
+
+class Receipt(Struct, array_like=True, tag=2):
+    """This gateway has read the report that asked for a receipt."""
+
+    gateway: str

@@ -2,84 +2,163 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import msgspec
+import redis
 
 from headrace_queue import keys
 from headrace_queue.connection import REDIS_ERRORS
 from headrace_queue.flight import Flight
-from headrace_queue.messages import Drop
+from headrace_queue.messages import Drop, Receipt
 from headrace_queue.outages import Outage
-from headrace_queue.transactions import Command, Transactions
+from headrace_queue.payloads import Part, pack
+from headrace_queue.pipeline import Command, Pipeline
+from headrace_queue.pool import Pool
 
 _RESERVED_TTL_MS = 5000
+_MOST_BYTES_A_TRIP = 16 << 20  # so that a trip ends well within its timeout
+
+
+@dataclass
+class _Trip:
+    commands: list[Command] = field(default_factory=list)
+    readers: list[tuple[int, Callable[[Any], None]]] = field(default_factory=list)  # of replies
+    parts: set[Part] = field(default_factory=set)
+    tenants: set[tuple[str, str]] = field(default_factory=set)  # each with its model
+    drops: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    size: int = 0
 
 
 class Outbox:
     """A write that fails is not repeated. A lost job falls silent and is queued again, and a lost
-    drop is sent again when the worker next speaks."""
+    drop is sent again when the worker next speaks.
+
+    The writes are no transaction, since a full Redis refuses all of one, even what would free it.
+    """
 
     def __init__(
         self,
         url: str,
         outage: Outage,
+        pool: Pool,
         payload_ttl_s: float,
         on_depth: Callable[[Flight, int], None],
+        on_refusal: Callable[[Flight, redis.ResponseError], None],
     ) -> None:
-        self._redis, self._outage, self._on_depth = Transactions(url), outage, on_depth
-        self._payload_ttl_ms = int(1000 * payload_ttl_s)
-        self._commands: list[Command] = []
-        self._depth_checks: list[tuple[int, Flight]] = []
-        self._drops: dict[str, set[str]] = defaultdict(set)
+        self.payload_ttl_s = payload_ttl_s
+        self._redis, self._outage, self._pool = Pipeline(url), outage, pool
+        self._on_depth, self._on_refusal = on_depth, on_refusal
+        self._ttl_ms = int(1000 * payload_ttl_s)
+        self._trips: list[_Trip] = []
         self._encode = msgspec.msgpack.Encoder().encode
         self._pending = asyncio.Event()
 
-    def enqueue(self, flight: Flight) -> None:
-        key = keys.payload(flight.model, flight.member)
-        self._commands.append(("SET", key, self._encode(flight.job), "PX", self._payload_ttl_ms))
-        self.list_in_queue(flight)
+    def enqueue(self, flights: Iterable[Flight]) -> None:
+        trip = self._trip()
+        for flight in flights:
+            payload = pack(flight.job, flight.parts)
+            values = {keys.payload(flight.model, flight.member): payload}
+            for part in set(flight.parts.values()) - trip.parts:
+                trip.parts.add(part)
+                values[part.key] = part.packed
+            flight.trouble, flight.stored_bytes = None, sum(map(len, values.values()))
+            trip.size += flight.stored_bytes
+            for key, value in values.items():
+                command = "SET", key, value, "PX", self._ttl_ms
+                _add(trip, command, partial(self._check_stored, flight))
+            self._list(trip, flight)
 
     def list_in_queue(self, flight: Flight) -> None:
-        self._commands.append(("ZADD", flight.queue, flight.score, flight.member))
-        if flight.reserved:
-            self._commands.append(("PEXPIRE", flight.queue, _RESERVED_TTL_MS))
-        elif flight.job.attempt == 1 and not flight.job.idle:
-            self._depth_checks.append((len(self._commands), flight))
-            self._commands.append(("ZCARD", flight.queue))
-        self._pending.set()
+        self._list(self._trip(), flight)
+
+    def renew(self, flights: Iterable[Flight]) -> None:
+        """Gives the payloads of jobs that still wait their whole lives again."""
+        names = set()
+        for flight in flights:
+            names.add(keys.payload(flight.model, flight.member))
+            names.update(part.key for part in flight.parts.values())
+        self._trip().commands += [("PEXPIRE", name, self._ttl_ms) for name in names]
 
     def withdraw(self, flight: Flight) -> None:
         """Ends the current attempt, wherever it is."""
         if flight.worker:
             self.drop(flight.worker, flight.member)
             return
-        self._commands.append(("ZREM", flight.queue, flight.member))
-        self._commands.append(("DEL", keys.payload(flight.model, flight.member)))
-        self._pending.set()
+        commands = self._trip().commands
+        commands.append(("ZREM", flight.queue, flight.member))
+        commands.append(("DEL", keys.payload(flight.model, flight.member)))
+
+    def delete_parts(self, parts: Iterable[Part]) -> None:
+        self._trip().commands.append(("DEL", *(part.key for part in parts)))
 
     def drop(self, worker: str, member: str) -> None:
-        self._drops[worker].add(member)
-        self._pending.set()
+        self._trip().drops[worker].add(member)
+
+    def send_receipt(self, worker: str, gateway: str) -> None:
+        command = "PUBLISH", keys.worker_channel(worker), self._encode(Receipt(gateway))
+        self._trip().commands.append(command)
 
     async def run(self) -> None:
         while True:
             await self._pending.wait()
-            await self._flush()
+            self._pending.clear()
+            while self._trips:
+                await self._make(self._trips.pop(0))
 
-    async def _flush(self) -> None:
-        self._pending.clear()
-        commands = self._commands
-        for worker, members in self._drops.items():
-            commands.append(
-                ("PUBLISH", keys.worker_channel(worker), self._encode(Drop(list(members))))
-            )
-        checks, self._depth_checks, self._commands = self._depth_checks, [], []
-        self._drops.clear()
+    def _trip(self) -> _Trip:
+        if not self._trips or self._trips[-1].size > _MOST_BYTES_A_TRIP:
+            self._trips.append(_Trip())
+        self._pending.set()
+        return self._trips[-1]
+
+    def _list(self, trip: _Trip, flight: Flight) -> None:
+        job = flight.job
+        command = "ZADD", flight.queue, flight.score, flight.member
+        _add(trip, command, partial(self._check_stored, flight))
+        if job.tenant:
+            trip.tenants.add((flight.model, job.tenant))
+        if flight.reserved:
+            trip.commands.append(("PEXPIRE", flight.queue, _RESERVED_TTL_MS))
+        elif job.attempt == 1 and not job.idle:
+            _add(trip, ("ZCARD", flight.queue), partial(self._check_depth, flight))
+
+    async def _make(self, trip: _Trip) -> None:
+        for model, tenant in trip.tenants:
+            command = "ZADD", keys.tenants(model), self._pool.now_s(), tenant
+            _add(trip, command, partial(self._announce_tenant, model))
+        for worker, members in trip.drops.items():
+            order = self._encode(Drop(list(members)))
+            trip.commands.append(("PUBLISH", keys.worker_channel(worker), order))
         try:
-            replies = await self._redis.run(commands)
+            replies = await self._redis.run(trip.commands)
         except REDIS_ERRORS as error:
             self._outage.began(error)
             return
-        for index, flight in checks:
-            self._on_depth(flight, replies[index])
+        for index, read in trip.readers:
+            read(replies[index])
+
+    def _check_stored(self, flight: Flight, reply: object) -> None:
+        if isinstance(reply, redis.ResponseError):
+            self._on_refusal(flight, reply)
+
+    def _check_depth(self, flight: Flight, reply: object) -> None:
+        if isinstance(reply, int):
+            self._on_depth(flight, reply)
+
+    def _announce_tenant(self, model: str, added: object) -> None:
+        """Workers wait only on the lanes that they know of, so a new one must wake them."""
+        if added != 1 or model not in self._pool.models:
+            return
+        for card in self._pool.models[model].ready:
+            queue = keys.reserved(model, card.id)
+            wake = [("ZADD", queue, 0, keys.WAKE), ("PEXPIRE", queue, _RESERVED_TTL_MS)]
+            self._trip().commands += wake
+
+
+def _add(trip: _Trip, command: Command, read_reply: Callable[[Any], None]) -> None:
+    trip.readers.append((len(trip.commands), read_reply))
+    trip.commands.append(command)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from itertools import islice
 from typing import Any
 
 from redis.asyncio import Redis
@@ -14,6 +13,7 @@ from headrace_queue.cards import Card, load_bound, read_cards
 
 _SWEEP_EVERY_S = 5.0
 _SWEEP_DEPTH = 256
+_TENANT_LIFE_S = 60.0  # after its last job, so that workers wait only on lanes in use
 
 
 @dataclass
@@ -24,8 +24,16 @@ class ServedModel:
     cards: list[Card] = field(default_factory=list)
     fingerprints: set[str] = field(default_factory=set)
     last_ready_s: float = 0.0
-    queued: int = 0
-    queued_idle: int = 0
+    tenants: list[str] = field(default_factory=list)  # those with names
+    depths: dict[str, int] = field(default_factory=dict)  # by queue
+
+    @property
+    def queued(self) -> int:
+        return sum(self.depths.get(queue, 0) for queue in self.queues(idle=False))
+
+    @property
+    def queued_idle(self) -> int:
+        return sum(self.depths.get(queue, 0) for queue in self.queues(idle=True))
 
     @property
     def ready(self) -> list[Card]:
@@ -40,7 +48,8 @@ class ServedModel:
         return latest.error if latest.written_s > self.last_ready_s else None
 
     def queues(self, idle: bool) -> list[str]:
-        return [keys.shared(self.name, idle, mark) for mark in (None, *sorted(self.fingerprints))]
+        lanes = [keys.lane(self.name, tenant, idle) for tenant in ("", *self.tenants)]
+        return lanes + [keys.resumed(self.name, mark, idle) for mark in sorted(self.fingerprints)]
 
     def worker_for(self, affinity: bytes) -> Card | None:
         """Rendezvous hashing with a bound on load: the first of two that is not too busy."""
@@ -70,10 +79,11 @@ class Pool:
         pipe: Any = self._redis.pipeline(transaction=False)
         listed = {name.decode() for name in (await pipe.smembers(keys.MODELS).execute())[0]}
         models = [self.models.get(name) or ServedModel(name) for name in listed | set(self.models)]
+        queues = {m.name: m.queues(idle=False) + m.queues(idle=True) for m in models}
         pipe.time()
         for model in models:
-            pipe.hgetall(keys.cards(model.name))
-            for queue in model.queues(idle=False) + model.queues(idle=True):
+            pipe.hgetall(keys.cards(model.name)).zrange(keys.tenants(model.name), 0, -1)
+            for queue in queues[model.name]:
                 pipe.zcard(queue)
         replies = iter(await pipe.execute())
         seconds, microseconds = next(replies)
@@ -81,11 +91,9 @@ class Pool:
         self._clock_offset_s = now_s - time.monotonic()
 
         for model in models:
-            cards, lanes = list(read_cards(next(replies))), 1 + len(model.fingerprints)
-            model.queued, model.queued_idle = (
-                sum(islice(replies, lanes)),
-                sum(islice(replies, lanes)),
-            )
+            cards = list(read_cards(next(replies)))
+            model.tenants = [tenant.decode() for tenant in next(replies)]
+            model.depths = {queue: next(replies) for queue in queues[model.name]}
             model.cards = sorted((c for c in cards if not c.expired(now_s)), key=lambda c: c.id)
             for card in model.ready:
                 model.remembered = True
@@ -99,16 +107,32 @@ class Pool:
         await pipe.execute()
         if now_s - self._swept_s > _SWEEP_EVERY_S:
             self._swept_s = now_s
-            await self._sweep()
+            for model in self.models.values():
+                await self._sweep(model)
+                await self._retire_tenants(model, now_s)
 
-    async def _sweep(self) -> None:
+    async def _sweep(self, model: ServedModel) -> None:
         """Removes the members whose payloads have expired, which a dead gateway leaves behind."""
         pipe: Any = self._redis.pipeline(transaction=False)
-        for model in [m for m in self.models.values() if m.queued or m.queued_idle]:
-            for queue in model.queues(idle=False) + model.queues(idle=True):
-                (members,) = await pipe.zrange(queue, 0, _SWEEP_DEPTH - 1).execute()
-                for member in members:
-                    pipe.exists(keys.payload(model.name, member.decode()))
-                alive = await pipe.execute()
-                if orphans := [m for m, exists in zip(members, alive, strict=True) if not exists]:
-                    await self._redis.zrem(queue, *orphans)
+        for queue in [queue for queue, depth in model.depths.items() if depth]:
+            (members,) = await pipe.zrange(queue, 0, _SWEEP_DEPTH - 1).execute()
+            for member in members:
+                pipe.exists(keys.payload(model.name, member.decode()))
+            alive = await pipe.execute()
+            orphans = [m for m, exists in zip(members, alive, strict=True) if not exists]
+            if orphans:
+                await self._redis.zrem(queue, *orphans)
+
+    async def _retire_tenants(self, model: ServedModel, now_s: float) -> None:
+        if not model.tenants:
+            return
+        # A lane that has not been counted yet may hold jobs.
+        busy = {
+            tenant: now_s
+            for tenant in model.tenants
+            for idle in (False, True)
+            if model.depths.get(keys.lane(model.name, tenant, idle), 1)
+        }
+        if busy:
+            await self._redis.zadd(keys.tenants(model.name), busy)
+        await self._redis.zremrangebyscore(keys.tenants(model.name), 0, now_s - _TENANT_LIFE_S)

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from headrace_queue.connection import REDIS_ERRORS
-from headrace_queue.transactions import Command, Transactions
+from headrace_queue.pipeline import Command, Pipeline
 
 _WINDOW_MS = 60_000  # it opens at a key's first use
 _LEASE_S = 5.0
@@ -49,7 +49,7 @@ class Quotas:
     """One task does all the talking, so a burst of requests costs one round trip."""
 
     def __init__(self, url: str, now_s: Callable[[], float]) -> None:
-        self._redis, self._now_s = Transactions(url), now_s
+        self._redis, self._now_s = Pipeline(url), now_s
         self._asking: list[tuple[str, Quota, str, asyncio.Future[Admission]]] = []
         self._open: dict[str, set[str]] = defaultdict(set)
         self._closed: dict[str, set[str]] = defaultdict(set)
@@ -87,7 +87,7 @@ class Quotas:
             changes = list(self._changes())  # first, so that an ended request is not counted
             questions = [command for asked in asking for command in self._question(*asked[:3])]
             try:
-                replies = iter((await self._redis.run(changes + questions))[len(changes) :])
+                replies = iter((await self._redis.transact(changes + questions))[len(changes) :])
                 for _, quota, _, answer in asking:
                     admission = _read_answer(replies, quota)
                     if not answer.done():

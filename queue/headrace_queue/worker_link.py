@@ -4,15 +4,17 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import msgspec
 
 from headrace_queue import keys
+from headrace_queue.bulk import BulkQueue
 from headrace_queue.cards import Card, read_cards
 from headrace_queue.connection import REDIS_ERRORS, connect
 from headrace_queue.jobs import Job
@@ -22,11 +24,13 @@ from headrace_queue.messages import (
     Drop,
     Entry,
     HandedBack,
+    Receipt,
     Refused,
     Report,
     Tokens,
 )
 from headrace_queue.outages import Outage
+from headrace_queue.shares import Account
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +43,16 @@ _UNHEARD_S = 5.0
 class Attempt:
     member: str
     job: Job
+    lane: str
+    size: int  # of its payload and its prompt, in bytes
+    account: Account | None = None
+    virtual_time: float = 0.0  # its lane's, when it was claimed
     next_number: int = 0
     spoke_s: float = 0.0
 
 
-News = Iterable[tuple[Attempt, Entry]]
+News = Iterable[tuple[Attempt, Entry | Iterator[Entry]]]
+"""An iterator's entries are bulky, and leave only as fast as their gateway reads them."""
 
 
 class WorkerLink:
@@ -67,6 +76,7 @@ class WorkerLink:
         self._redis = connect(url)
         self._outbox: SimpleQueue[Callable[[], News] | threading.Event] = SimpleQueue()
         self._encode = msgspec.msgpack.Encoder().encode
+        self._bulk: BulkQueue[Attempt] = BulkQueue()
         self._unheard_since: dict[str, float] = {}
         self._clock_offset_s: float | None = None
         self._card_lock = threading.Lock()
@@ -76,7 +86,7 @@ class WorkerLink:
         """`news` is called on the link's thread, so the caller pays nothing for its work."""
         self._outbox.put(news)
 
-    def send(self, attempt: Attempt, entry: Entry) -> None:
+    def send(self, attempt: Attempt, entry: Entry | Iterator[Entry]) -> None:
         self.post(lambda: [(attempt, entry)])
 
     def flush(self) -> None:
@@ -112,8 +122,10 @@ class WorkerLink:
             with suppress(Empty):
                 items.append(self._outbox.get(timeout=max(0.0, next_card_s - time.monotonic())))
                 items += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
-            news = [pair for item in items if callable(item) for pair in item()]
+            news = self._without_bulk(pair for item in items if callable(item) for pair in item())
             now = time.monotonic()
+            bulk, owing_receipts = self._bulk.take(now)
+            news += bulk
             if card_is_due := now >= next_card_s:
                 quiet = (
                     a for a in list(self.attempts.values()) if now - a.spoke_s > _ALIVE_AFTER_S
@@ -121,7 +133,7 @@ class WorkerLink:
                 news += [(attempt, Alive()) for attempt in quiet]
                 next_card_s = now + _CARD_EVERY_S
             try:
-                self._publish(worker, news, now)
+                self._publish(worker, news, owing_receipts, now)
                 if card_is_due:
                     self._refresh_card()
                     self.outage.ended()
@@ -133,7 +145,7 @@ class WorkerLink:
 
     def run_listener(self) -> None:
         channel = keys.worker_channel(self._describe().id)
-        decode = msgspec.msgpack.Decoder(Drop | Drain).decode
+        decode = msgspec.msgpack.Decoder(Drop | Drain | Receipt).decode
         while True:
             try:
                 with self._redis.pubsub() as subscription:
@@ -146,9 +158,11 @@ class WorkerLink:
             except REDIS_ERRORS:
                 time.sleep(0.1)
 
-    def _obey(self, order: Drop | Drain) -> None:
+    def _obey(self, order: Drop | Drain | Receipt) -> None:
         if isinstance(order, Drain):
             self._on_drain()
+        elif isinstance(order, Receipt):
+            self.post(partial(self._open_window, order.gateway))
         else:
             for member in order.members:
                 self._release(member)
@@ -157,7 +171,31 @@ class WorkerLink:
         if attempt := self.attempts.pop(member, None):
             self._on_release(attempt)
 
-    def _publish(self, worker: str, news: News, now: float) -> None:
+    def _open_window(self, gateway: str) -> News:
+        self._bulk.receipt(gateway)
+        return ()
+
+    def _without_bulk(self, news: News) -> list[tuple[Attempt, Entry]]:
+        """Moves bulk to its queue, and with it any output that must not overtake it."""
+        bulk, at_once = self._bulk, []
+        for attempt, entry in news:
+            if not isinstance(entry, msgspec.Struct):
+                bulk.add(attempt, attempt.job.gateway, entry)
+            elif attempt in bulk.waiting and isinstance(entry, Tokens):
+                bulk.add(attempt, attempt.job.gateway, [entry])
+            else:
+                at_once.append((attempt, entry))
+        for attempt in [a for a in bulk.waiting if a.member not in self.attempts]:
+            del bulk.waiting[attempt]
+        return at_once
+
+    def _publish(
+        self,
+        worker: str,
+        news: Iterable[tuple[Attempt, Entry]],
+        owing_receipts: Collection[str],
+        now: float,
+    ) -> None:
         by_gateway: dict[str, list[Entry]] = defaultdict(list)
         for attempt, entry in news:
             if attempt.member not in self.attempts:
@@ -167,14 +205,15 @@ class WorkerLink:
             attempt.next_number += kind is not Alive
             attempt.spoke_s = now
             by_gateway[job.gateway].append(entry)
+            if attempt.account and isinstance(entry, Tokens):
+                attempt.account.output_tokens += len(entry.ids)
             if entry.finish if isinstance(entry, Tokens) else kind in (Refused, HandedBack):
                 self._release(attempt.member)
 
         unheard = self._unheard_since
         for gateway, entries in by_gateway.items():
-            if self._redis.publish(
-                keys.gateway_channel(gateway), self._encode(Report(worker, entries))
-            ):
+            report = Report(worker, entries, wants_receipt=gateway in owing_receipts)
+            if self._redis.publish(keys.gateway_channel(gateway), self._encode(report)):
                 unheard.pop(gateway, None)
             elif now - unheard.setdefault(gateway, now) > _UNHEARD_S:
                 log.warning("Gateway %s has gone; dropping its jobs.", gateway)

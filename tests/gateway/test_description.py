@@ -38,6 +38,6 @@ def test_schemathesis_finds_no_server_error(gateway, tmp_path):
 
 def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, caplog):
     monkeypatch.setattr(server, "is_loopback", lambda listener: False)
-    for key, warnings in ((None, 1), ("key", 1)):
-        server.GatewayServer(GatewaySettings("redis://127.0.0.1:1", port=0, api_key=key))
+    for keys, warnings in (((), 1), (("key",), 1)):
+        server.GatewayServer(GatewaySettings("redis://127.0.0.1:1", port=0, api_keys=keys))
         assert caplog.text.count("Set --api-key") == warnings

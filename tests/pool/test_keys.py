@@ -3,7 +3,7 @@ import json
 import pytest
 
 from harness.cluster import wait_for
-from headrace_gateway.keyfile import read_keys
+from headrace_gateway.keyfile import Caller, read_keys
 from headrace_gateway.settings import GatewayCannotStart
 from headrace_queue.quotas import Quota
 from tests.pool.support import complete, open_request
@@ -85,7 +85,7 @@ def test_named_keys_are_never_admin_keys(cluster):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_keys_file_as_windows_saves_it(tmp_path, encoding):
     (path := tmp_path / "keys.toml").write_text(KEYS, encoding, newline="\r\n")
-    assert read_keys(path)["tokens"] == ("secret-2", Quota(tokens_per_minute=20))
+    assert read_keys(path)["secret-2"] == Caller("tokens", Quota(tokens_per_minute=20))
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,7 @@ def test_a_keys_file_as_windows_saves_it(tmp_path, encoding):
         ('[a]\nkey = "secret"\nrpm = 3', "unknown field `rpm`"),
         ('[a]\nkey = "secret "', "holds a space"),
         ('[a]\nkey = "secret"\n[b]\nkey = "secret"', "the same key"),
+        ('[a]\nkey = "secret"\nweight = 0', "weight"),
         ("", "holds no keys"),
     ],
 )

@@ -21,7 +21,10 @@ def test_a_low_priority_ages_past_new_arrivals(monkeypatch):
 
     def rank(arrival_s, head_start_s):
         monkeypatch.setattr(dispatcher.pool, "now_s", lambda: arrival_s)
-        return dispatcher.submit("m", Job("j", Text("x"), Settings(), 0), print, head_start_s).score
+        (flight,) = dispatcher.submit(
+            "m", [Job("j", Text("x"), Settings(), 0)], print, head_start_s
+        )
+        return flight.score
 
     assert rank(59, 30) < rank(0, -30) < rank(61, 30)
 

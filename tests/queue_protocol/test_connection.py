@@ -3,7 +3,8 @@ import subprocess
 import pytest
 
 from harness.cluster import PASSWORD, Cluster, free_port, wait_for
-from headrace_queue.connection import RedisUnusable, check
+from headrace_queue.connection import RedisUnusable
+from headrace_queue.preflight import check
 
 
 @pytest.mark.parametrize(

@@ -97,12 +97,18 @@ def test_compose_keeps_redis_private(services):
 
 
 @needs_compose
+def test_composes_gpu_worker_never_falls_back_to_the_cpu(services):
+    assert services["worker"]["environment"]["HEADRACE_DEVICE"] == "cuda"
+
+
+@needs_compose
 @pytest.mark.parametrize("worker", ["worker", "worker-cpu"])
 def test_each_services_command_and_health_check_runs_outside_docker(services, worker):
     redis_port, port = free_port(), free_port()
     changes = {
         "redis:6379": f"127.0.0.1:{redis_port}",
         "0.0.0.0": "127.0.0.1",
+        '"cuda"': '"cpu"',
         "127.0.0.1:8000": f"127.0.0.1:{port}",
         "/etc/redis.conf": str(ROOT / "queue/redis.conf"),
     }

@@ -63,7 +63,9 @@ def test_children_are_restarted_and_ctrl_c_leaves_none(cluster):
 
     children = descendants(gateway)
     gateway.process.send_signal(signal.SIGINT)
-    assert (gateway.process.wait(20), len(children), all_gone(children)) == (0, 3, True)
+    assert gateway.process.wait(20) == 0
+    assert len(children) > 3  # with the worker's sandbox
+    wait_for(lambda: all_gone(children), 5)
 
 
 def test_another_launchers_flags_and_a_killed_serve(cluster):

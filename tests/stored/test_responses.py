@@ -69,10 +69,7 @@ def test_refusals_name_what_is_refused(gateway, fields, param, words):
 
 
 def test_reasoning_text_and_calls_become_items_and_go_back_as_one_turn():
-    async def keep(response):
-        pass
-
-    builder = ResponseBuilder(ResponseRequest(model="m", input="Hi"), keep)
+    builder = ResponseBuilder(ResponseRequest(model="m", input="Hi"))
     entries = [
         Tokens(reasoning="Hm"),
         Tokens(reasoning=".", text="Wait."),

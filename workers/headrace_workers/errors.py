@@ -12,6 +12,9 @@ class BadRequest(Exception):
         super().__init__(message)
         self.param, self.code = param, code
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return BadRequest, (str(self), self.param, self.code)
+
 
 class StuckStep(Exception):
     """An engine's step has overrun its deadline."""

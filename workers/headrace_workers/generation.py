@@ -1,22 +1,26 @@
 """Joins a text-generating engine to the queue."""
 
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 
 from headrace_queue.cards import Card
 from headrace_queue.claimer import Appetite
-from headrace_queue.messages import Accepted, Refused
+from headrace_queue.messages import Accepted, Alive, Refused
 from headrace_queue.worker_link import Attempt, News, WorkerLink
 from headrace_workers.cache.specs import BLOCK_TOKENS
 from headrace_workers.engine.interface import LoadedEngine, Output, Request
 from headrace_workers.service import Preparer
-from headrace_workers.text.codec import Codec
-from headrace_workers.text.transcript import Transcript
+from headrace_workers.text.codec import Codec, Prepared
+from headrace_workers.text.grammar import MASK_THREADS
 
-_MOST_CLAIMED_AT_ONCE = 16
 _IDLE_BACKLOG_TOKENS = 2048
 _WATERMARK = 0.02  # of the cache, left for running sequences to grow into
+_MOST_MASKING_S = 0.05  # that the grammars of one lane may add to each step
+_QUIET_STEPS = 2  # a short prompt has its first token by then, and needs no report of its steps
 
 
 class GenerationService:
@@ -25,11 +29,14 @@ class GenerationService:
     def __init__(self, loaded: LoadedEngine, codec: Codec, link: WorkerLink) -> None:
         self.step_started_s: float | None = None
         self._loaded, self._engine, self._codec, self._link = loaded, loaded.engine, codec, link
+        self._fingerprint = f"{loaded.fingerprint}-{codec.fingerprint}"
         self._preparer = Preparer(link, self._prepare)
         self._orders: SimpleQueue[Request | str] = SimpleQueue()  # to add, or the id to cancel
         self._unseen: dict[str, int] = {}  # prompt tokens that `engine.load` does not count yet
-        self._transcripts: dict[str, tuple[Attempt, Transcript]] = {}
+        self._running: dict[str, tuple[Attempt, Prepared]] = {}
+        self._prefill_steps: dict[str, int] = {}  # of the requests that have no token yet
         self._output_tokens = 0
+        codec.isolate()
 
     def run(self) -> None:
         engine = self._engine
@@ -39,10 +46,15 @@ class GenerationService:
             for order in orders:
                 if isinstance(order, str):
                     engine.cancel(order)
+                    self._prefill_steps.pop(order, None)
                 else:
                     engine.add(order)
-            if outputs := engine.step():
+                    self._prefill_steps[order.id] = 0
+            outputs = engine.step()
+            if outputs:
                 self._link.post(partial(self._transcribe, outputs))
+            if self._prefill_steps:
+                self._count_step(outputs)
             self.step_started_s = None
             for order in orders:
                 self._unseen.pop(order if isinstance(order, str) else order.id, None)
@@ -58,50 +70,79 @@ class GenerationService:
         live = sum(not attempt.job.idle for attempt in held)
         if live and backlog >= min(2 * limits.step_tokens, spare + load.idle_blocks * BLOCK_TOKENS):
             return Appetite(0, 0)
-        hands = _MOST_CLAIMED_AT_ONCE - len(self._preparer.pending)
+        hands = self._preparer.room
         has_room = not held or backlog + load.idle_backlog_tokens < min(_IDLE_BACKLOG_TOKENS, spare)
         idle = min(limits.max_sequences - len(held), hands // 4) if has_room else 0
-        return Appetite(min(limits.max_sequences - live, hands), idle)
+        sated = self._preparer.sated_lanes() | self._lanes_slow_to_mask()
+        return Appetite(min(limits.max_sequences - live, hands), idle, sated)
 
     def take(self, attempt: Attempt) -> None:
         self._preparer.submit(attempt)
 
     def release(self, attempt: Attempt) -> None:
-        if self._transcripts.pop(attempt.member, None):
+        if self._running.pop(attempt.member, None):
             self._orders.put(attempt.member)
 
     def describe(self, card: Card) -> None:
         loaded, load, limits = self._loaded, self._engine.load, self._engine.limits
         card.device, card.dtype = loaded.device, loaded.dtype
-        card.fingerprint, card.weight_bytes = loaded.fingerprint, loaded.weight_bytes
+        card.fingerprint, card.weights_fingerprint = self._fingerprint, loaded.fingerprint
+        card.weight_bytes = loaded.weight_bytes
         card.max_total_tokens, card.max_sequences = limits.max_total_tokens, limits.max_sequences
         card.running, card.waiting, card.preemptions = load.running, load.waiting, load.preemptions
         card.free_blocks, card.total_blocks = load.free_blocks, load.total_blocks
         card.output_tokens = self._output_tokens
 
+    def _lanes_slow_to_mask(self) -> set[str]:
+        """Every step waits for every mask, so a tenant runs only so many slow grammars at once."""
+        costs_s: dict[str, float] = defaultdict(float)
+        for attempt, prepared in list(self._running.values()):
+            if prepared.constraint:
+                costs_s[attempt.lane] += prepared.constraint.grammar.mask_s / MASK_THREADS
+        return {lane for lane, cost_s in costs_s.items() if cost_s > _MOST_MASKING_S}
+
     def _prepare(self, attempt: Attempt) -> None:
         member = attempt.member
         prepared = self._codec.prepare(attempt.job, member, self._engine.limits)
         tokens = len(prepared.request.prompt)
-        self._link.send(
-            attempt, Accepted(prompt_tokens=tokens, fingerprint=self._loaded.fingerprint)
-        )
-        self._transcripts[member], self._unseen[member] = (attempt, prepared.transcript), tokens
+        self._link.send(attempt, Accepted(prompt_tokens=tokens, fingerprint=self._fingerprint))
+        self._running[member], self._unseen[member] = (attempt, prepared), tokens
         self._orders.put(prepared.request)
         if member not in self._link.attempts:  # it was dropped meanwhile, perhaps before the order
-            self._transcripts.pop(member, None)
+            self._running.pop(member, None)
             self._orders.put(member)
+
+    def _count_step(self, outputs: list[Output]) -> None:
+        """Tells gateways how far each prefill has come, so that they know where a worker died."""
+        for output in outputs:
+            self._prefill_steps.pop(output.id, None)
+        self._prefill_steps = {member: steps + 1 for member, steps in self._prefill_steps.items()}
+        slow = [pair for pair in self._prefill_steps.items() if pair[1] > _QUIET_STEPS]
+        if slow:
+            self._link.post(partial(self._report_steps, slow))
+
+    def _report_steps(self, counts: Iterable[tuple[str, int]]) -> News:
+        for member, steps in counts:
+            if known := self._running.get(member):
+                yield known[0], Alive(steps=steps)
 
     def _transcribe(self, outputs: list[Output]) -> News:
         for output in outputs:
-            if not (known := self._transcripts.get(output.id)):
+            if not (known := self._running.get(output.id)):
                 continue
-            attempt, transcript = known
+            attempt, prepared = known
             self._output_tokens += len(output.tokens)
             if output.error:
-                yield attempt, Refused(status=500, code="generation_failed", message=output.error)
+                yield attempt, _failure(prepared, output.error)
                 continue
-            entry = transcript.advance(output)
+            echo, entry = prepared.transcript.echo(output), prepared.transcript.advance(output)
             if output.finish:  # the engine has forgotten it already
-                self._transcripts.pop(output.id, None)
-            yield attempt, entry
+                self._running.pop(output.id, None)
+            yield attempt, chain(echo, [entry]) if echo else entry
+
+
+def _failure(prepared: Prepared, message: str) -> Refused:
+    constraint = prepared.constraint
+    if constraint and constraint.failed:  # it would fail again, so it is no error of the server's
+        return Refused(code="invalid_json_schema", message=message, param=constraint.grammar.field)
+    return Refused(status=500, code="generation_failed", message=message)

@@ -1,17 +1,22 @@
 """What a worker process runs once its model is loaded."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from headrace_queue.cards import Card
-from headrace_queue.claimer import Taker
+from headrace_queue.claimer import CLAIM_BYTES, Taker
 from headrace_queue.messages import Refused
 from headrace_queue.worker_link import Attempt, WorkerLink
 from headrace_workers.errors import BadRequest
 
 log = logging.getLogger(__name__)
+
+_THREADS = 64
+_MOST_CLAIMED_AT_ONCE = 16
+_ENOUGH_OF_A_LANE = 8  # jobs in preparation
 
 
 class Service(Taker, Protocol):
@@ -29,20 +34,35 @@ class Service(Taker, Protocol):
 
 
 class Preparer:
-    """Templates, tokenizing and grammars, on threads of their own so that none stalls another."""
+    """Prepares each claimed job on a thread of its own, which mostly waits for the sandbox."""
 
     def __init__(self, link: WorkerLink, prepare: Callable[[Attempt], None]) -> None:
         self._link, self._prepare = link, prepare
-        self._threads = ThreadPoolExecutor(16, "prepare")
-        self.pending: set[Attempt] = set()
+        self._threads = ThreadPoolExecutor(_THREADS, "prepare")
+        self._pending: set[Attempt] = set()
+
+    @property
+    def room(self) -> int:
+        return min(_MOST_CLAIMED_AT_ONCE, _THREADS - len(self._pending))
+
+    def sated_lanes(self) -> set[str]:
+        """No more is taken from these for now, so that slow jobs delay only their own tenant."""
+        jobs, sizes = Counter[str](), Counter[str]()
+        for attempt in list(self._pending):
+            jobs[attempt.lane] += 1
+            sizes[attempt.lane] += attempt.size
+        return {
+            lane for lane in jobs if jobs[lane] >= _ENOUGH_OF_A_LANE or sizes[lane] >= CLAIM_BYTES
+        }
 
     def submit(self, attempt: Attempt) -> None:
-        self.pending.add(attempt)
+        self._pending.add(attempt)
         self._threads.submit(self._run, attempt)
 
     def _run(self, attempt: Attempt) -> None:
         try:
-            self._prepare(attempt)
+            if attempt.member in self._link.attempts:
+                self._prepare(attempt)
         except BadRequest as error:
             self._link.send(
                 attempt, Refused(message=str(error), code=error.code, param=error.param)
@@ -54,4 +74,4 @@ class Preparer:
             )
             self._link.send(attempt, Refused(status=500, message=message))
         finally:
-            self.pending.discard(attempt)
+            self._pending.discard(attempt)

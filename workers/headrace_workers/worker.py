@@ -18,6 +18,8 @@ from headrace_workers.startup.services import WorkerSettings, start_service
 
 log = logging.getLogger(__name__)
 
+_LAST_CLAIM_S = 0.5  # after its last job, in which one that is still queued would be claimed
+
 Starter = Callable[[WorkerSettings, Phases, WorkerLink], Service]
 
 
@@ -30,6 +32,7 @@ class Worker:
     def __init__(self, settings: WorkerSettings, start: Starter = start_service) -> None:
         self.id = secrets.token_hex(6)
         self._settings, self._start = settings, start
+        self.on_ready: Callable[[], None] = lambda: None
         self._phases = Phases()
         self._link = WorkerLink(settings.redis_url, self._card, self._release, self.drain)
         self._service: Service | None = None
@@ -45,6 +48,8 @@ class Worker:
         for loop in (self._link.run_sender, self._link.run_listener, self._serve):
             self._spawn(loop)
         error = self._await_ending()
+        if error is None and self._settings.finish_timeout_s:
+            error = self._finish_jobs()
 
         if self._claimer:
             self._claimer.stop()
@@ -60,9 +65,28 @@ class Worker:
         if error:
             raise error
 
-    def _await_ending(self) -> BaseException | None:
+    def _finish_jobs(self) -> BaseException | None:
+        """Serves on while the whole pool stops, since no other worker would take the jobs over.
+
+        A request that came after the order to stop shows that the pool is not stopping.
+        """
+        asked_at = time.time()
+        deadline_s = time.monotonic() + self._settings.finish_timeout_s
+        busy_s = time.monotonic()
+
+        def is_over() -> bool:
+            nonlocal busy_s
+            now_s = time.monotonic()
+            live = [a.job for a in list(self._link.attempts.values()) if not a.job.idle]
+            busy_s = now_s if live else busy_s
+            pool_goes_on = any(job.created > asked_at for job in live)
+            return pool_goes_on or now_s > min(deadline_s, busy_s + _LAST_CLAIM_S)
+
+        return self._await_ending(is_over)
+
+    def _await_ending(self, is_over: Callable[[], bool] = lambda: False) -> BaseException | None:
         limit_s, watched, waits = self._settings.step_timeout_s, None, 0
-        while True:
+        while not is_over():
             try:
                 return self._endings.get(timeout=0.1)
             except Empty:
@@ -75,6 +99,7 @@ class Worker:
                     f"An engine step has run for over {limit_s:g} s. If steps on this device are "
                     "that slow, raise --step-timeout."
                 )
+        return None
 
     def _serve(self) -> None:
         started_s = time.monotonic()
@@ -87,6 +112,7 @@ class Worker:
             self._settings.served_name,
             time.monotonic() - started_s,
         )
+        self.on_ready()
         self._service.run()
 
     def _spawn(self, loop: Callable[[], None]) -> None:

@@ -95,6 +95,6 @@ class _PoolCollector(Collector):
         for labels, count in self._dispatcher.resumed.items():
             resumed.add_metric(labels, count)
         up = GaugeMetricFamily(
-            "headrace_redis_up", "Whether Redis answers.", int(self._dispatcher.connected)
+            "headrace_redis_up", "Whether Redis takes writes.", int(self._dispatcher.connected)
         )
         yield from (depth, workers, jobs, cache, resumed, up)

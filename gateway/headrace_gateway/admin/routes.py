@@ -3,26 +3,28 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from headrace_gateway.admin import page
 from headrace_gateway.admin.health import describe_models
-from headrace_gateway.errors import ApiError, json_response, redis_unreachable
+from headrace_gateway.errors import ApiError, json_response, redis_trouble
 from headrace_gateway.state import Gateway
 
 router = APIRouter()
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health() -> Response:
     """The process lives."""
     return json_response({"status": "ok"})
 
 
 @router.get("/ready")
+@router.head("/ready", include_in_schema=False)
 async def ready(request: Request) -> Response:
-    """Redis answers, some worker is ready, and this gateway is not shutting down."""
+    """Redis takes writes, some worker is ready, and this gateway is not shutting down."""
     gateway = Gateway.of(request)
     if gateway.draining:
         raise ApiError(503, "This gateway is shutting down.", code="draining")
-    if not gateway.dispatcher.connected:
-        raise redis_unreachable()
+    if gateway.dispatcher.trouble:
+        raise redis_trouble(gateway.dispatcher.trouble)
     if not any(model.ready for model in gateway.dispatcher.pool.models.values()):
         raise ApiError(503, "No worker is ready. See /admin/health.", code="no_worker")
     return json_response({"status": "ready"})
@@ -40,7 +42,11 @@ async def pool_health(request: Request) -> Response:
                 "draining": gateway.draining,
                 "open_requests": gateway.open_requests,
             },
-            "redis": {"connected": dispatcher.connected, "error": dispatcher.outage.error},
+            "redis": {
+                "connected": dispatcher.connected,
+                "error": dispatcher.outage.error,
+                "warning": gateway.storage.warning,
+            },
             "models": describe_models(dispatcher.pool),
         }
     )

@@ -1,18 +1,20 @@
 import time
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
-from headrace_gateway.body import JsonRoute
+from headrace_gateway import limits
+from headrace_gateway.body import json_body, read_body, validated
 from headrace_gateway.errors import ApiError, json_response
 from headrace_gateway.schema.batches import BatchRequest
 from headrace_gateway.state import Gateway, owner_of
 from headrace_gateway.storage import page
-from headrace_queue.storage.batches import StoredBatch
+from headrace_queue.storage.batches import StoredBatch, active_batches
 from headrace_queue.storage.store import Record, sortable_id
 
-router = APIRouter(route_class=JsonRoute)
+router = APIRouter()
 
 _WINDOW_S = 86_400
 _STATUSES = (
@@ -26,8 +28,9 @@ _STATUSES = (
 )
 
 
-@router.post("/batches")
-async def create_batch(wanted: BatchRequest, request: Request) -> Response:
+@router.post("/batches", openapi_extra=json_body(BatchRequest))
+async def create_batch(request: Request) -> Response:
+    wanted = await read_body(request, partial(validated, BatchRequest))
     gateway, owner, now = Gateway.of(request), owner_of(request), int(time.time())
     store = gateway.storage.of(owner)
     file = await gateway.storage.find(owner, "file", wanted.input_file_id, "input_file_id")
@@ -42,6 +45,10 @@ async def create_batch(wanted: BatchRequest, request: Request) -> Response:
             f"output_expires_after may be at most {store.retention_s} s.",
             "output_expires_after",
         )
+    owners = [its_owner for its_owner, _ in await active_batches(store.redis)]
+    if owners.count(owner) >= limits.OPEN_BATCHES:
+        message = f"This key has {limits.OPEN_BATCHES:,} batches that have not ended. Let some end."
+        raise ApiError(429, message, code="rate_limit_exceeded")
 
     body = wanted.model_dump(exclude={"output_expires_after"}) | {
         "id": sortable_id("batch_"),

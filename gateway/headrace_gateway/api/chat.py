@@ -1,25 +1,36 @@
-from collections.abc import Iterable
+from collections import defaultdict
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from msgspec import Raw
 
 from headrace_gateway.api.choices import Choices, token_text
-from headrace_gateway.body import JsonRoute
-from headrace_gateway.generation import Order
-from headrace_gateway.reply import Reply, encode
+from headrace_gateway.body import json_body, read_body, validated
+from headrace_gateway.generation import Order, affinity_of
+from headrace_gateway.reply import Plan, Reply, encode
 from headrace_gateway.schema.chat import ChatRequest, NamedTool
 from headrace_gateway.schema.replies import MAY_STREAM, ChatCompletion
 from headrace_queue.jobs import Chat
 from headrace_queue.messages import CallDelta, Logprob, Tokens
 
-router = APIRouter(route_class=JsonRoute)
+router = APIRouter()
 
 
-@router.post("/chat/completions", response_model=ChatCompletion, responses=MAY_STREAM)
-async def create_chat_completion(request: ChatRequest) -> Reply:
+@router.post(
+    "/chat/completions",
+    response_model=ChatCompletion,
+    responses=MAY_STREAM,
+    openapi_extra=json_body(ChatRequest),
+)
+async def create_chat_completion(request: Request) -> Reply:
+    return Reply(await read_body(request, plan_chat))
+
+
+def plan_chat(body: bytes) -> Plan:
+    request = validated(ChatRequest, body)
     order = chat_order(request)
     choices = ChatChoices(request, order)
-    return Reply(order, choices, choices if request.stream else None)
+    return Plan(order, choices, choices if request.stream else None)
 
 
 def chat_order(request: ChatRequest, field_names: dict[str, str] | None = None) -> Order:
@@ -52,7 +63,8 @@ def chat_order(request: ChatRequest, field_names: dict[str, str] | None = None) 
         field_names or {"prompt": "messages", "max_tokens": limit},
         n=request.n,
         head_start_s=request.head_start_s,
-        affinities=[encode(request.prompt_cache_key or messages[: first_user + 1])],
+        affinities=[affinity_of(request.prompt_cache_key or messages[: first_user + 1])],
+        cache_salt=request.cache_salt,
     )
 
 
@@ -71,7 +83,10 @@ class ChatChoices(Choices):
         }
         return b"".join(self.event({"index": index, **first}) for index in range(self._count))
 
-    def content(self, index: int, entry: Tokens, streamed: bool) -> dict[str, Any]:
+    def position(self, index: int, logprob: Logprob) -> Raw:
+        return logprob_json(logprob)
+
+    def content(self, entry: Tokens, positions: list[Raw], streamed: bool) -> dict[str, Any]:
         message: dict[str, Any]
         if streamed:
             message = {"content": entry.text} if entry.text else {}
@@ -84,21 +99,16 @@ class ChatChoices(Choices):
             message["tool_calls"] = (
                 list(map(_call_delta, entry.calls)) if streamed else _whole_calls(entry.calls)
             )
-        logprobs = (
-            None
-            if entry.logprobs is None
-            else {"content": logprob_list(entry.logprobs), "refusal": None}
-        )
+        logprobs = None if entry.logprobs is None else {"content": positions, "refusal": None}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
-def logprob_list(logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
+def logprob_json(position: Logprob) -> Raw:
     def one(token: bytes, logprob: float | None) -> dict[str, Any]:
         return {"token": token_text(token), "logprob": logprob, "bytes": list(token)}
 
-    return [
-        one(x.token, x.logprob) | {"top_logprobs": [one(*pair) for pair in x.top]} for x in logprobs
-    ]
+    top = [one(*pair) for pair in position.top]
+    return Raw(encode(one(position.token, position.logprob) | {"top_logprobs": top}))
 
 
 def _call_delta(call: CallDelta) -> dict[str, Any]:
@@ -109,14 +119,14 @@ def _call_delta(call: CallDelta) -> dict[str, Any]:
 
 
 def _whole_calls(deltas: list[CallDelta]) -> list[dict[str, Any]]:
-    def arguments(index: int) -> str:
-        return "".join(delta.arguments for delta in deltas if delta.index == index)
-
+    arguments: dict[int, list[str]] = defaultdict(list)
+    for delta in deltas:
+        arguments[delta.index].append(delta.arguments)
     return [
         {
             "id": call.id,
             "type": "function",
-            "function": {"name": call.name, "arguments": arguments(call.index)},
+            "function": {"name": call.name, "arguments": "".join(arguments[call.index])},
         }
         for call in deltas
         if call.id

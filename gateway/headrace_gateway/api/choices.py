@@ -1,15 +1,21 @@
 """What chat and text completions share: a heading, a list of choices, and usage."""
 
+import asyncio
 import secrets
+from functools import lru_cache, partial
 from typing import Any
+
+from msgspec import Raw
 
 from headrace_gateway.errors import ApiError
 from headrace_gateway.generation import Order, Usage
+from headrace_gateway.offload import in_turns
 from headrace_gateway.reply import encode
 from headrace_gateway.schema.common import Chosen
-from headrace_queue.messages import Tokens
+from headrace_queue.messages import Logprob, Tokens
 
 
+@lru_cache(1 << 16)
 def token_text(token: bytes) -> str:
     """As OpenAI spells a token that is only part of a character."""
     try:
@@ -40,11 +46,20 @@ class Choices:
         )
         self._chunk_end = b'],"usage":null}\n\n' if self._with_usage else b"]}\n\n"
 
-    def content(self, index: int, entry: Tokens, streamed: bool) -> dict[str, Any]:
+    def position(self, index: int, logprob: Logprob) -> Any:
+        """One position's log-probabilities, with the bulk of them encoded already."""
+        raise NotImplementedError
+
+    def content(self, entry: Tokens, positions: list[Any], streamed: bool) -> dict[str, Any]:
         raise NotImplementedError
 
     async def whole(self, choices: list[Tokens], usage: Usage) -> object:
-        listed = [self._choice(index, entry, streamed=False) for index, entry in enumerate(choices)]
+        listed = []
+        for index, entry in enumerate(choices):
+            positions = await in_turns(partial(self.position, index), entry.logprobs or ())
+            listed.append(Raw(encode(self._choice(index, entry, positions, streamed=False))))
+            if index + 1 < len(choices):
+                await asyncio.sleep(0)
         return self._heading | {
             "object": self.whole_object,
             "choices": listed,
@@ -57,7 +72,8 @@ class Choices:
     def chunk(self, index: int, entry: Tokens) -> bytes:
         news = entry.text or entry.finish or entry.logprobs or entry.reasoning or entry.calls
         if news or self._with_ids:
-            return self.event(self._choice(index, entry, streamed=True))
+            positions = [self.position(index, x) for x in entry.logprobs] if entry.logprobs else []
+            return self.event(self._choice(index, entry, positions, streamed=True))
         return b""
 
     async def closing(self, usage: Usage) -> bytes:
@@ -70,8 +86,10 @@ class Choices:
     def event(self, choice: dict[str, Any]) -> bytes:
         return self._chunk_start + encode(choice) + self._chunk_end
 
-    def _choice(self, index: int, entry: Tokens, streamed: bool) -> dict[str, Any]:
-        choice = self.content(index, entry, streamed)
+    def _choice(
+        self, index: int, entry: Tokens, positions: list[Any], streamed: bool
+    ) -> dict[str, Any]:
+        choice = self.content(entry, positions, streamed)
         choice["index"], choice["finish_reason"] = index, entry.finish
         if self._with_ids:
             choice["token_ids"] = entry.ids

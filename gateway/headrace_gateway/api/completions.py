@@ -1,29 +1,40 @@
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from msgspec import Raw
 
 from headrace_gateway import limits
 from headrace_gateway.api.choices import Choices, token_text
-from headrace_gateway.body import JsonRoute
+from headrace_gateway.body import json_body, read_body, validated
 from headrace_gateway.errors import ApiError
-from headrace_gateway.generation import Order
-from headrace_gateway.reply import Reply, encode
+from headrace_gateway.generation import Order, affinity_of
+from headrace_gateway.reply import Plan, Reply, encode
 from headrace_gateway.schema.completions import CompletionRequest, each_prompt
 from headrace_gateway.schema.replies import MAY_STREAM, TextCompletion
 from headrace_queue.jobs import Text, TokenIds
 from headrace_queue.messages import Logprob, Tokens
 
-router = APIRouter(route_class=JsonRoute)
+router = APIRouter()
 
 _AFFINITY_LENGTH = 512  # characters or tokens
 
 
-@router.post("/completions", response_model=TextCompletion, responses=MAY_STREAM)
-async def create_completion(request: CompletionRequest) -> Reply:
+@router.post(
+    "/completions",
+    response_model=TextCompletion,
+    responses=MAY_STREAM,
+    openapi_extra=json_body(CompletionRequest),
+)
+async def create_completion(request: Request) -> Reply:
+    return Reply(await read_body(request, plan_completion))
+
+
+def plan_completion(body: bytes) -> Plan:
+    request = validated(CompletionRequest, body)
     order = completion_order(request)
     choices = TextChoices(request, order)
-    return Reply(order, choices, choices if request.stream else None)
+    return Plan(order, choices, choices if request.stream else None)
 
 
 def completion_order(request: CompletionRequest) -> Order:
@@ -34,6 +45,7 @@ def completion_order(request: CompletionRequest) -> Order:
             "at once."
         )
         raise ApiError(400, message, "prompt")
+    named = request.prompt_cache_key and affinity_of(request.prompt_cache_key)
     return Order(
         request.model,
         [Text(prompt) if isinstance(prompt, str) else TokenIds(prompt) for prompt in prompts],
@@ -41,8 +53,16 @@ def completion_order(request: CompletionRequest) -> Order:
         field_names={},
         n=request.n,
         head_start_s=request.head_start_s,
-        affinities=[encode(request.prompt_cache_key or p[:_AFFINITY_LENGTH]) for p in prompts],
+        affinities=[named or affinity_of(prompt[:_AFFINITY_LENGTH]) for prompt in prompts],
+        cache_salt=request.cache_salt,
     )
+
+
+class _Position(NamedTuple):
+    token: str
+    logprob: float | None
+    top: Raw | None
+    offset: int
 
 
 class TextChoices(Choices):
@@ -52,23 +72,21 @@ class TextChoices(Choices):
         super().__init__(request, order)
         self._characters: Counter[int] = Counter()
 
-    def content(self, index: int, entry: Tokens, streamed: bool) -> dict[str, Any]:
-        logprobs = None if entry.logprobs is None else self._logprobs(index, entry.logprobs)
-        return {"text": entry.text, "logprobs": logprobs}
+    def position(self, index: int, logprob: Logprob) -> _Position:
+        offset, top = self._characters[index], None
+        self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in logprob.token)
+        if logprob.logprob is not None:
+            pairs = [*logprob.top, (logprob.token, logprob.logprob)]
+            top = Raw(encode({token_text(token): value for token, value in pairs}))
+        return _Position(token_text(logprob.token), logprob.logprob, top, offset)
 
-    def _logprobs(self, index: int, logprobs: list[Logprob]) -> dict[str, Any]:
-        offsets = []
-        for logprob in logprobs:
-            offsets.append(self._characters[index])
-            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in logprob.token)
-        return {
-            "tokens": [token_text(x.token) for x in logprobs],
-            "token_logprobs": [x.logprob for x in logprobs],
-            "top_logprobs": [
-                None
-                if x.logprob is None
-                else {token_text(t): p for t, p in [*x.top, (x.token, x.logprob)]}
-                for x in logprobs
-            ],
-            "text_offset": offsets,
+    def content(self, entry: Tokens, positions: list[_Position], streamed: bool) -> dict[str, Any]:
+        if entry.logprobs is None:
+            return {"text": entry.text, "logprobs": None}
+        logprobs = {
+            "tokens": [position.token for position in positions],
+            "token_logprobs": [position.logprob for position in positions],
+            "top_logprobs": [position.top for position in positions],
+            "text_offset": [position.offset for position in positions],
         }
+        return {"text": entry.text, "logprobs": logprobs}

@@ -70,6 +70,11 @@ async def create_file(request: Request) -> Response:
         ):
             message = f"expires_after[seconds] must be from 1 to {store.retention_s}."
             raise ApiError(400, message, "expires_after")
+        if len(file.filename or "") > limits.NAME_CHARACTERS:
+            message = f"The file's name is over {limits.NAME_CHARACTERS:,} characters. Shorten it."
+            raise ApiError(400, message, "file")
+        await storage.inspect()
+        storage.check_room(file.size or 0)
 
         async def parts() -> AsyncIterator[bytes]:
             while part := await file.read(_PART_BYTES):

@@ -5,80 +5,62 @@ import secrets
 from collections.abc import Collection
 from typing import Any
 
-from pydantic import ValidationError
-
-from headrace_gateway.api.chat import ChatChoices, chat_order
-from headrace_gateway.api.completions import TextChoices, completion_order
-from headrace_gateway.api.embeddings import Vectors, embedding_order
-from headrace_gateway.batching.lines import Line
-from headrace_gateway.errors import ApiError, invalid, unsupported
-from headrace_gateway.generation import Generation, Order
-from headrace_gateway.reply import Presenter, encode
-from headrace_gateway.responses.routes import prepare_response
-from headrace_gateway.schema.chat import ChatRequest
-from headrace_gateway.schema.completions import CompletionRequest, EmbeddingRequest
-from headrace_gateway.schema.responses import ResponseRequest
+from headrace_gateway.api.chat import plan_chat
+from headrace_gateway.api.completions import plan_completion
+from headrace_gateway.api.embeddings import plan_embeddings
+from headrace_gateway.errors import ApiError, unsupported
+from headrace_gateway.generation import Generation
+from headrace_gateway.reply import Plan, encode
+from headrace_gateway.responses.routes import plan_response
 from headrace_gateway.state import Gateway
+
+_PLANNERS = {
+    "/v1/chat/completions": plan_chat,
+    "/v1/completions": plan_completion,
+    "/v1/embeddings": plan_embeddings,
+}
+
+Outcome = tuple[str, bytes]
+"""Completed or failed, and the line of results."""
 
 
 def result(
-    line: Line, response: dict[str, Any] | None = None, error: dict[str, str] | None = None
+    custom_id: str, response: dict[str, Any] | None = None, error: dict[str, str] | None = None
 ) -> bytes:
     id = f"batch_req_{secrets.token_hex(12)}"
-    return (
-        encode({"id": id, "custom_id": line.custom_id, "response": response, "error": error})
-        + b"\n"
-    )
+    return encode({"id": id, "custom_id": custom_id, "response": response, "error": error}) + b"\n"
 
 
-async def answer(
-    gateway: Gateway, owner: str, endpoint: str, models: Collection[str], line: Line
-) -> tuple[str, bytes]:
-    """Completed or failed, and the line of results. A pool that is down only makes it wait."""
-    status = 200
-    while True:
-        try:
-            order, presenter = await _prepare(gateway, owner, endpoint, line.body)
-            if order.model not in models:
-                raise ApiError(
-                    404,
-                    f"The model {order.model[:200]!r} is not served here.",
-                    "model",
-                    "model_not_found",
-                )
-            with Generation(order, gateway.dispatcher, gateway.metrics, idle=True) as generation:
-                choices = await generation.choices()
-            body = await presenter.whole(choices, generation.usage)
-        except ApiError as error:
-            if error.status_code == 503:
-                await asyncio.sleep(1)
-                continue
-            status, body = error.status_code, error.body
-        response = {
-            "status_code": status,
-            "request_id": f"req_{secrets.token_hex(12)}",
-            "body": body,
-        }
-        return "completed" if status == 200 else "failed", result(line, response)
+def outcome(custom_id: str, status: int, body: object) -> Outcome:
+    response = {"status_code": status, "request_id": f"req_{secrets.token_hex(12)}", "body": body}
+    return "completed" if status == 200 else "failed", result(custom_id, response)
 
 
-async def _prepare(
-    gateway: Gateway, owner: str, endpoint: str, body: dict[str, Any]
-) -> tuple[Order, Presenter]:
-    if body.get("stream"):
+async def plan_line(
+    gateway: Gateway, owner: str, endpoint: str, models: Collection[str], body: bytes
+) -> Plan:
+    if endpoint in _PLANNERS:
+        plan = await gateway.parsers.run(owner, _PLANNERS[endpoint], body)
+    else:
+        plan = await plan_response(body, gateway, owner)
+    if plan.streamer:
         raise unsupported("stream", "A batch's results come in a file.")
-    try:
-        match endpoint:
-            case "/v1/chat/completions":
-                order = chat_order(chat := ChatRequest.model_validate(body))
-                return order, ChatChoices(chat, order)
-            case "/v1/completions":
-                order = completion_order(text := CompletionRequest.model_validate(body))
-                return order, TextChoices(text, order)
-            case "/v1/embeddings":
-                embedding = EmbeddingRequest.model_validate(body)
-                return embedding_order(embedding), Vectors(embedding)
-            case _:
-                return await prepare_response(ResponseRequest.model_validate(body), gateway, owner)
-    except ValidationError as error:
-        raise invalid(error.errors()) from error
+    if plan.order.model not in models:
+        message = f"The model {plan.order.model[:200]!r} is not served here."
+        raise ApiError(404, message, "model", "model_not_found")
+    return plan
+
+
+async def answer(gateway: Gateway, owner: str, custom_id: str, plan: Plan) -> Outcome:
+    """A pool that is down only makes it wait."""
+    while True:
+        caller = gateway.access.named(owner)
+        try:
+            with Generation(plan.order, gateway, caller, idle=True) as generation:
+                choices = await generation.choices()
+        except ApiError as error:
+            if error.status_code != 503:
+                return outcome(custom_id, error.status_code, error.body)
+            await asyncio.sleep(1)
+        else:
+            return outcome(custom_id, 200, await plan.presenter.whole(choices, generation.usage))

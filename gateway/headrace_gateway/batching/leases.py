@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from contextlib import suppress
 
 from headrace_gateway.batching.run import BatchRun
 from headrace_gateway.state import Gateway
 from headrace_queue.connection import REDIS_ERRORS
+from headrace_queue.outages import diagnose
 from headrace_queue.storage.batches import StoredBatch, active_batches
-from headrace_queue.storage.store import NewerFormat
+from headrace_queue.storage.store import NewerFormat, Store
 
 log = logging.getLogger(__name__)
 
-_MOST_AT_ONCE = 8
+_MOST_AT_ONCE = 8  # of one key's batches, on one gateway
 _EVERY_S = 1.0
 
 
@@ -36,23 +38,34 @@ async def run_batches(gateway: Gateway) -> None:
 
 
 async def _tend(gateway: Gateway, running: dict[str, asyncio.Task[None]]) -> None:
+    by_owner: dict[str, list[str]] = defaultdict(list)
     for owner, id in await active_batches(gateway.storage.redis):
+        by_owner[owner].append(id)
+    for owner, ids in by_owner.items():
         store = gateway.storage.of(owner)
-        try:
-            batch = await StoredBatch.find(store, id)
-        except NewerFormat:  # for an upgraded gateway to run
-            continue
-        if batch is None:
-            await StoredBatch.retire(store, id)
-        elif id in running:
-            if not await batch.hold(gateway.dispatcher.id):
-                running[id].cancel()
-        else:
-            has_room = (
-                len(running) < _MOST_AT_ONCE or (await batch.state()).get("status") == "cancelling"
-            )
-            if has_room and await batch.hold(gateway.dispatcher.id):
+        cancelling = await StoredBatch.cancelling(store, ids)
+        room = _MOST_AT_ONCE - sum(id in running for id in ids)
+        for id in ids:
+            # A batch that is being cancelled ends soon, so it need not wait for its turn.
+            may_start = room > 0 or (id in cancelling and room > -_MOST_AT_ONCE)
+            if id in running:
+                if not await _hold(gateway, store, id):
+                    running[id].cancel()
+            elif may_start and (batch := await _hold(gateway, store, id)):
                 running[id] = asyncio.create_task(_run(gateway, batch))
+                room -= 1
+
+
+async def _hold(gateway: Gateway, store: Store, id: str) -> StoredBatch | None:
+    """The batch, if this gateway has its lease now."""
+    try:
+        batch = await StoredBatch.find(store, id)
+    except NewerFormat:  # for an upgraded gateway to run
+        return None
+    if batch is None:
+        await StoredBatch.retire(store, id)
+        return None
+    return batch if await batch.hold(gateway.dispatcher.id) else None
 
 
 async def _run(gateway: Gateway, batch: StoredBatch) -> None:
@@ -60,6 +73,8 @@ async def _run(gateway: Gateway, batch: StoredBatch) -> None:
     try:
         await BatchRun(gateway, batch).to_its_end()
     except* REDIS_ERRORS as errors:
-        log.warning("Batch %s waits for Redis: %s", batch.id, errors.exceptions[0])
+        log.warning(
+            "Batch %s waits for Redis. %s", batch.id, diagnose(errors.exceptions[0]).message
+        )
     except* Exception:
         log.exception("Batch %s met an error, and will be tried again.", batch.id)

@@ -8,17 +8,21 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
+import msgspec
+
 from headrace_gateway import limits
 from headrace_gateway.body import parse_json
 from headrace_gateway.errors import ApiError
 
 _MOST_ERRORS = 100
+_BYTES_A_TURN = 64 << 10
 
 
 @dataclass(frozen=True)
 class Line:
     custom_id: str
-    body: dict[str, Any]
+    model: str | None  # if the body names one
+    body: bytes
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Findings:
 
 async def numbered_lines(parts: AsyncIterator[bytes]) -> AsyncIterator[tuple[int, bytes]]:
     """Each line that is not blank, in UTF-8, with the number that an editor would show."""
-    number, pending = 0, b""
+    number, pending, unshared_bytes = 0, b"", 0
     async for part in _as_utf8(parts):
         *lines, pending = (pending + part).splitlines(keepends=True) or [b""]
         if len(pending) > limits.BODY_BYTES + 2:  # keep only enough for it to be refused
@@ -45,7 +49,9 @@ async def numbered_lines(parts: AsyncIterator[bytes]) -> AsyncIterator[tuple[int
             number += 1
             if text := _trimmed(line):
                 yield number, text
-            if number % 256 == 0:
+            unshared_bytes += len(line)
+            if number % 256 == 0 or unshared_bytes > _BYTES_A_TURN:
+                unshared_bytes = 0
                 await asyncio.sleep(0)  # live streams share this loop
     if text := _trimmed(pending):
         yield number + 1, text
@@ -86,11 +92,15 @@ def read_line(text: bytes, endpoint: str) -> Line:
         raise fault(f"url must be the batch's endpoint, {endpoint}.", "url", "mismatched_endpoint")
     if not isinstance(line.get("body"), dict):
         raise fault("body must be a JSON object.", "body")
-    return Line(line["custom_id"], line["body"])
+    model = line["body"].get("model")
+    model = model[: limits.NAME_CHARACTERS + 1] if isinstance(model, str) else None
+    return Line(line["custom_id"], model, msgspec.json.encode(line["body"]))
 
 
 async def validate(
-    parts: AsyncIterator[bytes], endpoint: str, find_model: Callable[[str], Awaitable[object]]
+    parts: AsyncIterator[bytes],
+    read: Callable[[bytes], Awaitable[Line]],
+    find_model: Callable[[str], Awaitable[object]],
 ) -> Findings:
     """A line that is not a request fails the batch. A bad request fails later, and alone."""
     findings, first_seen = Findings(), dict[bytes, int]()
@@ -104,7 +114,10 @@ async def validate(
                     f"A batch holds at most {limits.BATCH_LINES:,} requests. Split the file.",
                     code="too_many_lines",
                 )
-            line = read_line(text, endpoint)
+            line = await read(text)
+            if len(line.custom_id) > limits.NAME_CHARACTERS:
+                message = f"custom_id is over {limits.NAME_CHARACTERS:,} characters."
+                raise ApiError(400, message, "custom_id", "invalid_request")
             digest = blake2b(line.custom_id.encode(), digest_size=12).digest()
             if (earlier := first_seen.setdefault(digest, number)) != number:
                 raise ApiError(
@@ -113,8 +126,8 @@ async def validate(
                     "custom_id",
                     "duplicate_custom_id",
                 )
-            if isinstance(model := line.body.get("model"), str) and len(named) < _MOST_ERRORS:
-                named.setdefault(model, number)
+            if line.model is not None and len(named) < _MOST_ERRORS:
+                named.setdefault(line.model, number)
         except ApiError as error:
             findings.add(error, number)
             if len(findings.errors) == _MOST_ERRORS or findings.total > limits.BATCH_LINES:

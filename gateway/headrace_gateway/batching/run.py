@@ -4,24 +4,28 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
+from itertools import accumulate
 
 import msgspec
 
 from headrace_gateway.api.files import file_body
-from headrace_gateway.batching.answering import answer, result
+from headrace_gateway.batching.answering import answer, outcome, plan_line, result
 from headrace_gateway.batching.lines import Line, numbered_lines, read_line, validate
-from headrace_gateway.reply import encode
+from headrace_gateway.errors import ApiError
+from headrace_gateway.reply import Plan, encode
 from headrace_gateway.state import Gateway
 from headrace_queue.storage.batches import StoredBatch
 from headrace_queue.storage.store import ContentGone, Record
 
 log = logging.getLogger(__name__)
 
-# The window of lines that are queued or running. A long line counts for more than one.
+# The window of lines that are queued or running. One that is long, or is several jobs, counts for
+# more than one.
 _WINDOW_LINES = 512
 _LINE_BYTES = 64 << 10
 _WRITE_EVERY_S = 0.1
 _GROUP = 500  # results in one write
+_GROUP_BYTES = 4 << 20
 
 
 class BatchRun:
@@ -54,6 +58,12 @@ class BatchRun:
                     await self._give_up(
                         "batch_expired", "The batch's 24 hours ended before this request ran."
                     )
+                elif self._is_over_cap(state):
+                    await self._give_up(
+                        "storage_full",
+                        f"The batch's results passed this key's cap of {batch.store.cap_bytes:,} "
+                        "bytes before this request ran.",
+                    )
                 else:
                     await self._run_lines(msgspec.json.decode(state["models"]))
             except* (ContentGone, UnicodeDecodeError) as errors:
@@ -71,12 +81,20 @@ class BatchRun:
     def _out_of_time(self) -> bool:
         return time.time() > int(self._batch.record.body["expires_at"])
 
+    def _is_over_cap(self, state: dict[str, str]) -> bool:
+        stored = int(state.get("completed_bytes", 0)) + int(state.get("failed_bytes", 0))
+        return stored > self._batch.store.cap_bytes
+
+    async def _read(self, text: bytes) -> Line:
+        owner = self._batch.store.owner
+        return await self._gateway.parsers.run(owner, read_line, text, self._endpoint)
+
     def _input(self) -> AsyncIterator[bytes]:
         return self._batch.store.content(msgspec.convert(self._batch.record.extra["input"], Record))
 
     async def _validate(self) -> None:
         batch = self._batch
-        findings = await validate(self._input(), self._endpoint, self._gateway.find_model)
+        findings = await validate(self._input(), self._read, self._gateway.find_model)
         if findings.errors:
             await batch.move(
                 ["validating", "cancelling"],
@@ -89,56 +107,63 @@ class BatchRun:
         ):
             await batch.move(["cancelling"], found)
 
-    async def _unanswered(self) -> AsyncIterator[tuple[int, int, Line]]:
-        """Each line's index, size and content."""
+    async def _unanswered(self) -> AsyncIterator[tuple[int, Line]]:
+        """Each line, with its index."""
         done, index = await self._batch.done_lines(), -1
         async for _, text in numbered_lines(self._input()):
             index += 1
             if index // 8 >= len(done) or not done[index // 8] & 0x80 >> index % 8:
-                yield index, len(text), read_line(text, self._endpoint)
+                yield index, await self._read(text)
 
     async def _run_lines(self, models: list[str]) -> None:
-        """Returns when all are answered, or the batch is cancelled or out of time."""
-        batch, window = self._batch, asyncio.Semaphore(_WINDOW_LINES)
+        """Returns when all are answered, or the batch must stop."""
+        gateway, batch, window = self._gateway, self._batch, asyncio.Semaphore(_WINDOW_LINES)
+        owner = batch.store.owner
 
-        async def one(index: int, places: int, line: Line) -> None:
-            self._results.append(
-                (
-                    index,
-                    *await answer(self._gateway, batch.store.owner, self._endpoint, models, line),
-                )
-            )
+        async def one(index: int, custom_id: str, plan: Plan, places: int) -> None:
+            self._results.append((index, *await answer(gateway, owner, custom_id, plan)))
             for _ in range(places):
                 window.release()
 
         async def all_lines() -> None:
             async with asyncio.TaskGroup() as lines:
-                async for index, size, line in self._unanswered():
-                    for _ in range(places := 1 + size // _LINE_BYTES):
-                        await window.acquire()
-                    lines.create_task(one(index, places, line))
+                async for index, line in self._unanswered():
                     await asyncio.sleep(0)  # live streams share this loop
+                    try:
+                        plan = await plan_line(gateway, owner, self._endpoint, models, line.body)
+                    except ApiError as error:
+                        refusal = outcome(line.custom_id, error.status_code, error.body)
+                        self._results.append((index, *refusal))
+                        continue
+                    places = min(plan.order.jobs + len(line.body) // _LINE_BYTES, _WINDOW_LINES)
+                    for _ in range(places):
+                        await window.acquire()
+                    lines.create_task(one(index, line.custom_id, plan, places))
 
         async with asyncio.TaskGroup() as group:
             answering = group.create_task(all_lines())
             while not answering.done():
                 await asyncio.wait([answering], timeout=_WRITE_EVERY_S)
                 await self._write_results()
-                if (await batch.state()).get("status") != "in_progress" or self._out_of_time:
+                state = await batch.state()
+                must_stop = self._out_of_time or self._is_over_cap(state)
+                if must_stop or state.get("status") != "in_progress":
                     answering.cancel()
         await self._write_results()
 
     async def _give_up(self, code: str, message: str) -> None:
-        async for index, _, line in self._unanswered():
+        async for index, line in self._unanswered():
             self._results.append(
-                (index, "failed", result(line, error={"code": code, "message": message}))
+                (index, "failed", result(line.custom_id, error={"code": code, "message": message}))
             )
             if len(self._results) >= _GROUP:
                 await self._write_results()
         await self._write_results()
 
     async def _write_results(self) -> None:
-        while group := self._results[:_GROUP]:
+        while self._results:
+            sizes = accumulate(len(line) for *_, line in self._results[:_GROUP])
+            group = self._results[: max(1, sum(size <= _GROUP_BYTES for size in sizes))]
             await self._batch.record_results(group)
             del self._results[: len(group)]
 

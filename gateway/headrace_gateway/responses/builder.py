@@ -3,12 +3,14 @@
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from itertools import count
 from typing import Any
 
-from headrace_gateway.api.chat import logprob_list
+from msgspec import Raw
+
+from headrace_gateway.api.chat import logprob_json
 from headrace_gateway.errors import ApiError
 from headrace_gateway.generation import Usage
+from headrace_gateway.offload import in_turns
 from headrace_gateway.reply import encode
 from headrace_gateway.schema.responses import ResponseRequest
 from headrace_queue.messages import CallDelta, Tokens
@@ -23,7 +25,6 @@ _ECHOED = {
     "temperature",
     "top_p",
     "top_logprobs",
-    "tools",
     "tool_choice",
     "parallel_tool_calls",
     "metadata",
@@ -39,15 +40,17 @@ def new_id(prefix: str) -> str:
 
 
 class ResponseBuilder:
-    """A Presenter and a Streamer. `keep` stores the finished response, and may amend it."""
+    """A Presenter and a Streamer. What the request may have made large is held as encoded JSON."""
 
-    def __init__(self, request: ResponseRequest, keep: Callable[[Json], Awaitable[None]]) -> None:
-        self._keep, self._numbers = keep, count()
+    def __init__(self, request: ResponseRequest) -> None:
+        self.keep: Callable[[Json], Awaitable[None]] | None = None  # stores it, and may amend it
+        self._next_number = 0
         self._events: list[bytes] = []
         self._item: Json | None = None  # the one that is open
         self._pieces: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[Raw] = []
         self._cut_short = False
+        text = {"format": request.text.format.model_dump(by_alias=True, exclude_unset=True)}
         self.response: Json = request.model_dump(include=_ECHOED) | {
             "id": new_id("resp"),
             "object": "response",
@@ -56,13 +59,14 @@ class ResponseBuilder:
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "text": {"format": request.text.format.model_dump(by_alias=True, exclude_unset=True)},
+            "tools": Raw(encode([tool.model_dump() for tool in request.tools])),
+            "text": Raw(encode(text)),
             "truncation": "disabled",
             "background": False,
         }
 
     async def whole(self, choices: list[Tokens], usage: Usage) -> object:
-        self.chunk(0, choices[0])
+        self._add(choices[0], await in_turns(logprob_json, choices[0].logprobs or ()))
         await self.closing(usage)
         return self.response
 
@@ -72,15 +76,7 @@ class ResponseBuilder:
         return self._taken()
 
     def chunk(self, index: int, entry: Tokens) -> bytes:
-        if entry.reasoning:
-            self._add_text("reasoning", entry.reasoning)
-        logprobs = logprob_list(entry.logprobs or ())
-        self._logprobs += logprobs
-        if entry.text:
-            self._add_text("message", entry.text, logprobs=logprobs)
-        for call in sorted(entry.calls or (), key=lambda call: call.index):
-            self._add_call(call)
-        self._cut_short = entry.finish == "length"
+        self._add(entry, [logprob_json(position) for position in entry.logprobs or ()])
         return self._taken()
 
     async def closing(self, usage: Usage) -> bytes:
@@ -103,7 +99,8 @@ class ResponseBuilder:
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
-        await self._keep(self.response)
+        if self.keep:
+            await self.keep(self.response)
         self._emit(status, response=self.response)
         return self._taken()
 
@@ -115,6 +112,16 @@ class ResponseBuilder:
         }
         self._emit("failed", response=self.response)
         return self._taken()
+
+    def _add(self, entry: Tokens, logprobs: list[Raw]) -> None:
+        if entry.reasoning:
+            self._add_text("reasoning", entry.reasoning)
+        self._logprobs += logprobs
+        if entry.text:
+            self._add_text("message", entry.text, logprobs=logprobs)
+        for call in sorted(entry.calls or (), key=lambda call: call.index):
+            self._add_call(call)
+        self._cut_short = entry.finish == "length"
 
     def _add_text(self, kind: str, text: str, **extras: object) -> None:
         if not self._item or self._item["type"] != kind:
@@ -177,7 +184,8 @@ class ResponseBuilder:
         self._emit(kind, item_id=output[-1]["id"], output_index=len(output) - 1, **fields)
 
     def _emit(self, kind: str, **fields: object) -> None:
-        event = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        event = {"type": f"response.{kind}", "sequence_number": self._next_number, **fields}
+        self._next_number += 1
         self._events.append(b"event: response.%b\ndata: %b\n\n" % (kind.encode(), encode(event)))
 
     def _taken(self) -> bytes:
@@ -185,6 +193,6 @@ class ResponseBuilder:
         return b"".join(events)
 
 
-def _part(kind: str, text: str, logprobs: list[Json]) -> Json:
+def _part(kind: str, text: str, logprobs: list[Raw]) -> Json:
     part = {"type": _PART_KINDS[kind], "text": text}
     return part | {"annotations": [], "logprobs": logprobs} if kind == "message" else part

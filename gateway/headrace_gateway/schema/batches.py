@@ -2,7 +2,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from headrace_gateway.schema.common import Metadata, Shape
+from headrace_gateway.schema.common import Label, Metadata, Shape
 
 
 class Expiry(Shape):
@@ -11,7 +11,7 @@ class Expiry(Shape):
 
 
 class BatchRequest(Shape):
-    input_file_id: str
+    input_file_id: Label
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
     completion_window: Literal["24h"]
     metadata: Metadata | None = None

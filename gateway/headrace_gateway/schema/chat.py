@@ -8,6 +8,7 @@ from headrace_gateway.errors import ApiError
 from headrace_gateway.schema.common import Alternatives, Chosen, Name, Shape, TokenCount
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+MANY_PARTS = Field(max_length=limits.PARTS, fail_fast=True)
 
 
 class Part(Shape):
@@ -39,11 +40,11 @@ class Message(Shape):
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | Annotated[list[Part], MANY_PARTS] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[list[ToolCall], MANY_PARTS] = []
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -132,7 +133,7 @@ class ChatRequest(Chosen):
     max_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS)] = []
+    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS, fail_fast=True)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")

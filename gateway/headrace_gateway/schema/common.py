@@ -4,12 +4,25 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from headrace_gateway import limits
 from headrace_gateway.errors import unsupported
 from headrace_queue.jobs import Settings
 
+
+def _at_most(most: int) -> BeforeValidator:
+    """pydantic checks a dict's length only after it has listed the faults of every item."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > most:
+            raise ValueError(f"it should have at most {most} items, not {len(given)}")
+        return given
+
+    return BeforeValidator(check)
+
+
+Label = Annotated[str, Field(max_length=limits.NAME_CHARACTERS)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=limits.ALTERNATIVES)]
@@ -19,6 +32,12 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
     Field(max_length=16),
+    _at_most(16),
+]
+LogitBias = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=limits.LOGIT_BIASES),
+    _at_most(limits.LOGIT_BIASES),
 ]
 
 # How much earlier than its arrival a job is ranked. So a low priority ages in, and never starves.
@@ -51,7 +70,7 @@ class StreamOptions(Shape):
 
 
 class ModelRequest(Shape):
-    model: str
+    model: Label
     service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] = "auto"
 
     @property
@@ -82,13 +101,15 @@ class Sampled(ModelRequest):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=100, description="Extension.")
-    logit_bias: dict[
-        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field({}, max_length=limits.LOGIT_BIASES)
+    logit_bias: LogitBias = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: StopString | Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)] = []
+    stop: (
+        StopString
+        | Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS, fail_fast=True)]
+    ) = []
     ignore_eos: bool = Field(False, description="Extension. Generate on past an end token.")
     prompt_cache_key: str | None = Field(None, description="Equal keys prefer the same worker.")
+    cache_salt: Label = Field("", description="Extension. Only equal salts share cached prompts.")
 
     def settings(
         self, max_tokens: int | None, logprobs: int | None, echo: bool = False

@@ -1,27 +1,36 @@
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from headrace_gateway import limits
 from headrace_gateway.schema.common import Alternatives, Chosen, ModelRequest, TokenCount, TokenId
 
-_Some = Field(min_length=1, max_length=limits.PROMPTS)
-TokenIds = Annotated[list[TokenId], Field(min_length=1, fail_fast=True)]
+
+def _form(given: Any) -> str:
+    """The first item decides, so that an error is about the form that the client meant."""
+    if not isinstance(given, list):
+        return "Text"
+    first = given[0] if given else ""
+    return "Texts" if isinstance(first, str) else "IdLists" if isinstance(first, list) else "Ids"
+
+
+_SEVERAL = Field(min_length=1, max_length=limits.PROMPTS, fail_fast=True)
+TokenIds = Annotated[
+    list[TokenId], Field(min_length=1, max_length=limits.PROMPT_TOKENS, fail_fast=True)
+]
 Prompts = Annotated[
-    str
-    | TokenIds
-    | Annotated[list[str], _Some, Field(fail_fast=True)]
-    | Annotated[list[TokenIds], _Some, Field(fail_fast=True)],
-    Field(union_mode="left_to_right"),
+    Annotated[str, Tag("Text")]
+    | Annotated[TokenIds, Tag("Ids")]
+    | Annotated[list[str], _SEVERAL, Tag("Texts")]
+    | Annotated[list[TokenIds], _SEVERAL, Tag("IdLists")],
+    Discriminator(_form),
 ]
 
 
 def each_prompt(prompts: Prompts) -> list[str | list[int]]:
-    if isinstance(prompts, str):
-        return [prompts]
-    several: list[str | list[int]] = [p for p in prompts if not isinstance(p, int)]
-    return several or [[token for token in prompts if isinstance(token, int)]]
+    is_one = _form(prompts) in ("Text", "Ids")
+    return cast(list[str | list[int]], [prompts] if is_one else prompts)
 
 
 class CompletionRequest(Chosen):

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag
 
 from headrace_gateway import limits
-from headrace_gateway.schema.chat import Effort, Function, JsonSchema
-from headrace_gateway.schema.common import Alternatives, Metadata, Sampled, Shape, TokenCount
+from headrace_gateway.schema.chat import MANY_PARTS, Effort, Function, JsonSchema
+from headrace_gateway.schema.common import Alternatives, Label, Metadata, Sampled, Shape, TokenCount
 
 
 class InputPart(Shape):
@@ -16,10 +16,13 @@ class InputPart(Shape):
     refusal: str = ""
 
 
+Parts = Annotated[list[InputPart], MANY_PARTS]
+
+
 class MessageItem(Shape):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[InputPart]
+    content: str | Parts
 
 
 class CallItem(Shape):
@@ -32,12 +35,12 @@ class CallItem(Shape):
 class CallOutputItem(Shape):
     type: Literal["function_call_output"]
     call_id: str
-    output: str | list[InputPart]
+    output: str | Parts
 
 
 class ReasoningItem(Shape):
     type: Literal["reasoning"]
-    content: list[InputPart] = []
+    content: Parts = []
 
 
 def _kind(item: Any) -> str:
@@ -99,14 +102,14 @@ class ResponseRequest(Sampled):
 
     input: str | Annotated[list[Item], Field(max_length=limits.MESSAGES, fail_fast=True)] = []
     instructions: str | None = None
-    previous_response_id: str | None = None
+    previous_response_id: Label | None = None
     max_output_tokens: TokenCount | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=limits.TOOLS)] = []
+    tools: Annotated[list[FunctionTool], Field(max_length=limits.TOOLS, fail_fast=True)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedFunction = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
-    include: list[str] = []
+    include: Annotated[list[str], Field(max_length=limits.INCLUDES, fail_fast=True)] = []
     top_logprobs: Alternatives = 0
     store: bool = True
     metadata: Metadata = {}

@@ -42,11 +42,17 @@ class Data:
     def do_set(self, key: bytes, value: bytes, *options: bytes) -> Reply:
         if b"NX" in options and self._find(key) is not None:
             return None
+        if b"XX" in options and self._find(key) is None:
+            return None
         self.do_del(key)
         self._values[key] = value
         if b"PX" in options:
             self.do_pexpire(key, options[options.index(b"PX") + 1])
         return "OK"
+
+    def do_get(self, key: bytes) -> Reply:
+        value: Reply = self._find(key)
+        return value
 
     def do_getdel(self, key: bytes) -> Reply:
         value: Reply = self._find(key)

@@ -97,7 +97,7 @@ class Client(asyncio.Protocol):
             return Exception(f"ERR unknown command {name!a}: this is {NAME}, not Redis")
         try:
             return cast(Reply, handler(*command[1:]))
-        except (TypeError, ValueError, IndexError, AttributeError):
+        except (TypeError, ValueError, IndexError, AttributeError, OverflowError):
             return Exception(f"ERR wrong arguments for {name!a}")
 
     def do_auth(self, *login: bytes) -> Reply:

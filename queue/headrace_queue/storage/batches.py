@@ -64,6 +64,15 @@ class StoredBatch:
         return cls(store, record) if record else None
 
     @staticmethod
+    async def cancelling(store: Store, ids: Sequence[str]) -> list[str]:
+        """Those of the batches that are being cancelled, in one round trip."""
+        pipe = store.redis.pipeline(transaction=False)
+        for id in ids:
+            pipe.hget(store.key("batch", id, "state"), "status")
+        statuses = await pipe.execute()
+        return [id for id, status in zip(ids, statuses, strict=True) if status == b"cancelling"]
+
+    @staticmethod
     async def retire(store: Store, id: str) -> None:
         await store.redis.zrem(ACTIVE, msgspec.json.encode((store.owner, id)))
 
@@ -77,14 +86,15 @@ class StoredBatch:
 
     async def create(self, input_file: Record) -> None:
         store, body = self.store, self.record.body
-        await store.account(self.id, len(msgspec.json.encode(self.record)), self.kept_until)
         store.write(pipe := self._redis.pipeline(), "batch", self.record, self.kept_until)
         pipe.hset(self._state, "status", "validating").expireat(self._state, self.kept_until)
         # The input must outlast the batch, even if it was to expire sooner.
         needed_until = max(input_file.body["expires_at"], body["expires_at"] + 86_400)
         pipe.expireat(store.key("file", body["input_file_id"], "content"), needed_until)
         pipe.zadd(ACTIVE, {msgspec.json.encode((store.owner, self.id)): time.time()})
-        await pipe.execute()
+        size = len(msgspec.json.encode(self.record))
+        async with store.storing("batch", self.id, size, self.kept_until):
+            await pipe.execute()
 
     async def state(self) -> dict[str, str]:
         return {k.decode(): v.decode() for k, v in (await self._redis.hgetall(self._state)).items()}

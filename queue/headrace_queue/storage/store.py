@@ -3,10 +3,13 @@
 import secrets
 import time
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
+
+from headrace_queue.connection import REDIS_ERRORS
 
 FORMAT = 1
 
@@ -14,11 +17,12 @@ _READ_BYTES = 1 << 20
 _UPLOAD_TTL_S = 3600  # of a file whose gateway died while receiving it
 
 # KEYS: sizes, expiries. ARGV: id, bytes, expiry, now, cap. 0 bytes strikes the id out.
+# A full Redis lets a script go on if its first write is a deletion, so HDEL comes first.
 _ACCOUNT = """
 local function forget(id)
   local size = redis.call('HGET', KEYS[1], id) or 0
-  redis.call('HINCRBY', KEYS[1], 'total', string.format('%d', 0 - size))
   redis.call('HDEL', KEYS[1], id)
+  redis.call('HINCRBY', KEYS[1], 'total', string.format('%d', 0 - size))
   redis.call('ZREM', KEYS[2], id)
 end
 for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], 0, ARGV[4], 'LIMIT', 0, 1000)) do
@@ -56,16 +60,20 @@ class Record(msgspec.Struct):
     format: int = FORMAT
 
 
+class _Stamp(msgspec.Struct):
+    format: int
+
+
 def sortable_id(prefix: str) -> str:
     return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
 
 
-def decode(stored: bytes) -> Record:
-    if (found := msgspec.json.decode(stored)["format"]) > FORMAT:
+def _check_format(stored: bytes) -> None:
+    found = msgspec.json.decode(stored, type=_Stamp).format
+    if found > FORMAT:
         raise NewerFormat(
             f"This was stored in format {found}, and this gateway reads {FORMAT}. Upgrade it."
         )
-    return msgspec.json.decode(stored, type=Record)
 
 
 class Store:
@@ -73,8 +81,7 @@ class Store:
 
     def __init__(self, redis: Redis, owner: str, cap_bytes: int, retention_s: int) -> None:
         self.redis: Any = redis
-        self.owner, self.retention_s = owner, retention_s
-        self._cap_bytes = cap_bytes
+        self.owner, self.cap_bytes, self.retention_s = owner, cap_bytes, retention_s
 
     def key(self, *parts: str) -> str:
         """An id from a client may hold any character, so its colons are escaped."""
@@ -84,14 +91,25 @@ class Store:
 
     async def account(self, id: str, size: int, expires_at: int, capped: bool = True) -> None:
         ledger = self.key("sizes"), self.key("expiries")
-        cap = self._cap_bytes if capped else -1
+        cap = self.cap_bytes if capped else -1
         if not await self.redis.eval(
             _ACCOUNT, 2, *ledger, id, size, expires_at, int(time.time()), cap
         ):
             raise StorageFull(
-                f"Storing {size:,} bytes would take this key over its cap of {self._cap_bytes:,}. "
+                f"Storing {size:,} bytes would take this key over its cap of {self.cap_bytes:,}. "
                 "Delete files or responses, or raise --storage-cap-mb."
             )
+
+    @asynccontextmanager
+    async def storing(self, kind: str, id: str, size: int, expires_at: int) -> AsyncIterator[None]:
+        """Counts `size` towards the cap. If the block fails, it leaves nothing behind."""
+        await self.account(id, size, expires_at)
+        try:
+            yield
+        except BaseException:
+            with suppress(*REDIS_ERRORS):  # then it expires by itself
+                await self.delete(kind, id)
+            raise
 
     def write(
         self, pipe: Any, kind: str, record: Record, expires_at: int, listed: bool = True
@@ -105,21 +123,30 @@ class Store:
     async def put(self, kind: str, record: Record) -> None:
         """For a record that has no content and is in no list."""
         expires_at = int(time.time()) + self.retention_s
-        await self.account(record.body["id"], len(msgspec.json.encode(record)), expires_at)
-        self.write(pipe := self.redis.pipeline(), kind, record, expires_at, listed=False)
-        await pipe.execute()
+        async with self.storing(
+            kind, record.body["id"], len(msgspec.json.encode(record)), expires_at
+        ):
+            pipe = self.redis.pipeline()
+            self.write(pipe, kind, record, expires_at, listed=False)
+            await pipe.execute()
 
     async def get(self, kind: str, id: str) -> Record | None:
-        stored = await self.redis.get(self.key(kind, id))
-        return decode(stored) if stored else None
+        stored = await self.get_json(kind, id)
+        return msgspec.json.decode(stored, type=Record) if stored else None
+
+    async def get_json(self, kind: str, id: str) -> bytes | None:
+        """For a record that may be too large to decode whole."""
+        stored: bytes | None = await self.redis.get(self.key(kind, id))
+        if stored:
+            _check_format(stored)
+        return stored
 
     async def delete(self, kind: str, id: str) -> None:
-        pipe = self.redis.pipeline().delete(self.key(kind, id))
-        existed, *_ = (
-            await pipe.unlink(self.key(kind, id, "content")).zrem(self.key(kind), id).execute()
-        )
-        if existed:
-            await self.account(id, 0, 0, capped=False)
+        """It must work on a full Redis, which refuses any transaction."""
+        pipe = self.redis.pipeline(transaction=False)
+        pipe.unlink(self.key(kind, id), self.key(kind, id, "content")).zrem(self.key(kind), id)
+        await pipe.execute()
+        await self.account(id, 0, 0, capped=False)
 
     async def each(self, kind: str, after: str | None, newest_first: bool) -> AsyncIterator[Record]:
         """An id begins with its time, so a listing can go on `after` one that has been deleted."""
@@ -134,17 +161,14 @@ class Store:
 
     async def put_file(self, body: dict[str, Any], parts: AsyncIterator[bytes]) -> None:
         id, content, count = body["id"], self.key("file", body["id"], "content"), 0
-        await self.account(id, max(body["bytes"], 1), int(time.time()) + _UPLOAD_TTL_S)
-        async for part in parts:
-            count, _ = (
-                await self.redis.pipeline()
-                .rpush(content, part)
-                .expire(content, _UPLOAD_TTL_S)
-                .execute()
-            )
-        await self.account(id, max(body["bytes"], 1), body["expires_at"], capped=False)
-        self.write_file(pipe := self.redis.pipeline(), body, count)
-        await pipe.execute()
+        size = max(body["bytes"], 1)
+        async with self.storing("file", id, size, int(time.time()) + _UPLOAD_TTL_S):
+            pipe = self.redis.pipeline()
+            async for part in parts:
+                count, _ = await pipe.rpush(content, part).expire(content, _UPLOAD_TTL_S).execute()
+            await self.account(id, size, body["expires_at"], capped=False)
+            self.write_file(pipe, body, count)
+            await pipe.execute()
 
     def write_file(self, pipe: Any, body: dict[str, Any], parts: int) -> None:
         self.write(pipe, "file", Record(body, {"parts": parts}), body["expires_at"])

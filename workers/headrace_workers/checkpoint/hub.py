@@ -4,8 +4,9 @@ import errno
 import logging
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from huggingface_hub import HfApi, errors, snapshot_download
 from huggingface_hub.constants import HF_HUB_OFFLINE
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from headrace_workers.checkpoint.download import fetch_blob
 from headrace_workers.checkpoint.files import INDEXES
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.errors import StartupError
@@ -33,6 +35,7 @@ _SMALL_FILES = [
     *INDEXES,
 ]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "coreml/*"]
+_FILES_AT_ONCE = 8
 _DENSE_MODULE = re.compile(r"\d+_Dense/model.safetensors")
 
 
@@ -81,11 +84,13 @@ class HubCheckpoint(FolderCheckpoint):
         return True
 
     def fetch_weights(self) -> None:
-        """The hub's own library shows the progress, and resumes what was interrupted."""
         names = self.weight_names() + [n for n in self.file_names if _DENSE_MODULE.fullmatch(n)]
         self._revision = self.folder.name  # the commit, in case the branch moves meanwhile
-        if self._reachable and not all((self.folder / name).exists() for name in names):
-            self._download(names)
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if self._reachable and missing:
+            with self._explaining_the_hub(), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+                list(threads.map(partial(fetch_blob, self.name, self.folder), missing))
+            self._download(missing)
 
     def _download(self, patterns: list[str]) -> Path:
         with self._explaining_the_hub():
@@ -103,6 +108,8 @@ class HubCheckpoint(FolderCheckpoint):
         model = self.name
         try:
             yield
+        except StartupError:
+            raise
         except errors.GatedRepoError as error:
             raise StartupError(
                 f"{model} is gated. Accept its terms at https://huggingface.co/{model}, then set "

@@ -8,17 +8,16 @@ from typing import Any
 import msgspec
 import torch
 import transformers
-from tokenizers import Tokenizer
 
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.checkpoint.store import TensorStore
+from headrace_workers.embedding.inputs import InputReader
 from headrace_workers.engine.interface import EngineOptions
-from headrace_workers.errors import BadRequest, StartupError
+from headrace_workers.errors import StartupError
 from headrace_workers.jsonfile import read_text
 from headrace_workers.startup.hardware import find_hardware
 from headrace_workers.startup.planning import choose_dtype
-from headrace_workers.text.codec import check_ids, check_size
 from headrace_workers.text.vocabulary import Vocabulary
 
 Pooling = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -51,7 +50,7 @@ class Encoder:
         self.dtype = torch.float32 if exact else choose_dtype(options.dtype, config, hardware)
         self.fingerprint = hashlib.sha256(store.fingerprint()).hexdigest()[:16]
 
-        vocabulary = self._vocabulary = Vocabulary(checkpoint.tokenizer)
+        vocabulary = Vocabulary(checkpoint.tokenizer)
         self._model = _load_model(folder, config, self.dtype).to(self.device)
         self._poolings, self._dense = _read_modules(folder)
         self._dense.to(self.device)
@@ -65,34 +64,18 @@ class Encoder:
         self.max_tokens: int = min(
             options.max_total_tokens or settings.size("max_seq_length", default=stated), stated
         )
-        self._lowers = settings.flag("do_lower_case")
         prompts = Config.read_if_present(folder / "config_sentence_transformers.json")
-        self._prefix = prompts.section("prompts").text(
+        prefix = prompts.section("prompts").text(
             prompts.text("default_prompt_name", default=""), default=""
         )
-        self._cut = Tokenizer.from_str(vocabulary.as_json())
-        self._cut.enable_truncation(self.max_tokens)
+        self.read_inputs = InputReader(
+            vocabulary,
+            self._model.config.vocab_size,
+            self.max_tokens,
+            prefix,
+            settings.flag("do_lower_case"),
+        )
         self.width = self.embed([[0]]).shape[1]
-
-    def tokenize(self, given: str | list[int], truncate: bool) -> list[int]:
-        if isinstance(given, str):
-            check_size(given, self.max_tokens * (64 if truncate else 1), "input")
-            text = self._prefix + (given.lower() if self._lowers else given)
-            if truncate:
-                given = self._cut.encode_batch_fast([text])[0].ids
-            else:
-                given = self._vocabulary.encode(text, add_special_tokens=True)
-        check_ids(given, self._model.config.vocab_size, "input")
-        if len(given) > self.max_tokens and not truncate:
-            raise BadRequest(
-                f"An input has {len(given)} tokens, and this model takes {self.max_tokens}. Split "
-                'it, or send "truncate": true to embed only its start.',
-                "input",
-                "context_length_exceeded",
-            )
-        if not given:
-            raise BadRequest("An input has no tokens. Leave it out.", "input")
-        return list(given[: self.max_tokens])
 
     @torch.inference_mode()
     def embed(self, inputs: list[list[int]]) -> torch.Tensor:

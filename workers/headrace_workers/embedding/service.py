@@ -14,6 +14,7 @@ from headrace_queue.worker_link import Attempt, WorkerLink
 from headrace_workers.embedding.encoder import Encoder
 from headrace_workers.errors import BadRequest
 from headrace_workers.service import Preparer
+from headrace_workers.text.isolation import Isolated
 
 _MOST_JOBS = 128
 _MOST_IDLE_JOBS = 32
@@ -27,12 +28,18 @@ class _Work:
     vectors: dict[int, bytes] = field(default_factory=dict)
 
 
+def _turn(work: _Work) -> tuple[bool, float]:
+    """A worker holds many steps' worth of jobs, so tenants take turns here as in the queue."""
+    return work.attempt.job.idle, work.attempt.virtual_time
+
+
 class EmbeddingService:
     def __init__(self, encoder: Encoder, link: WorkerLink, step_tokens: int | None) -> None:
         self.step_started_s: float | None = None
         self._encoder, self._link = encoder, link
         self._step_tokens = step_tokens or (16_384 if encoder.device.type == "cuda" else 1024)
         self._preparer = Preparer(link, self._prepare)
+        self._inputs = Isolated(encoder.read_inputs)
         self._arrivals: SimpleQueue[_Work] = SimpleQueue()
 
     def run(self) -> None:
@@ -40,15 +47,16 @@ class EmbeddingService:
         while True:
             works += [self._arrivals.get() for _ in range(self._arrivals.qsize() or not works)]
             works = [w for w in works if w.waiting and w.attempt.member in self._link.attempts]
-            works.sort(key=lambda work: work.attempt.job.idle)
+            works.sort(key=_turn)
             self.step_started_s = time.monotonic()
             if works:
                 self._step(works)
             self.step_started_s = None
 
     def appetite(self) -> Appetite:
-        held = len(self._link.attempts)
-        return Appetite(min(16, _MOST_JOBS - held), min(16, _MOST_IDLE_JOBS - held))
+        held, room = len(self._link.attempts), self._preparer.room
+        live, idle = min(room, _MOST_JOBS - held), min(room, _MOST_IDLE_JOBS - held)
+        return Appetite(live, idle, self._preparer.sated_lanes())
 
     def take(self, attempt: Attempt) -> None:
         self._preparer.submit(attempt)
@@ -77,7 +85,7 @@ class EmbeddingService:
                 f"dimensions is {prompt.dimensions}, and this model has {encoder.width}.",
                 "dimensions",
             )
-        inputs = [encoder.tokenize(given, prompt.truncate) for given in prompt.inputs]
+        inputs = self._inputs.call(attempt.job.tenant, ["input"], prompt)
         self._link.send(
             attempt, Accepted(prompt_tokens=sum(map(len, inputs)), fingerprint=encoder.fingerprint)
         )
@@ -86,7 +94,7 @@ class EmbeddingService:
         )
 
     def _step(self, works: list[_Work]) -> None:
-        """The oldest inputs that fit the budget, padding included."""
+        """The first inputs that fit the budget, padding included."""
         batch: list[tuple[_Work, int, list[int]]] = []
         longest = 0
         for work in works:
@@ -104,4 +112,4 @@ class EmbeddingService:
             work.vectors[index] = unit.numpy().astype("<f4").tobytes()
         for work in {work: None for work, *_ in batch if not work.waiting}:
             vectors = [work.vectors[index] for index in sorted(work.vectors)]
-            self._link.send(work.attempt, Tokens(finish="stop", vectors=vectors))
+            self._link.send(work.attempt, iter([Tokens(finish="stop", vectors=vectors)]))

@@ -15,6 +15,8 @@ from headrace_workers.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+OLDEST_DRIVER = 580  # the first for CUDA 13, with which the kernels are compiled
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -52,9 +54,7 @@ def find_hardware(wanted: str | None, quietly: bool = False) -> Hardware:
             "or RTX 20) or newer. Use a newer card, or --device cpu."
         )
     torch.cuda.set_device(index)
-    return Hardware(
-        torch.device("cuda", index), name, capability, torch.cuda.mem_get_info(index)[0]
-    )
+    return Hardware(torch.device("cuda", index), name, capability, _free_gpu_bytes(index))
 
 
 def nvidia_cards() -> list[str]:
@@ -78,6 +78,12 @@ def why_no_cuda() -> str:
             "CUDA. Install a build with it: pip install --force-reinstall torch "
             "--index-url https://download.pytorch.org/whl/cu130"
         )
+    driver = re.search(r"driver (\d+)", cards[0])
+    if driver and int(driver[1]) < OLDEST_DRIVER:
+        return (
+            f"This machine has a GPU ({cards[0]}), but Headrace needs NVIDIA driver "
+            f"{OLDEST_DRIVER} or newer. Update the driver."
+        )
     try:
         torch.cuda.init()
     except RuntimeError as error:
@@ -90,7 +96,18 @@ def why_no_cuda() -> str:
     )
 
 
+def _free_gpu_bytes(index: int) -> int:
+    """A GPU that shares the host's memory counts the page cache as used, though it gives way."""
+    if torch.cuda.get_device_properties(index).is_integrated:
+        return _free_host_bytes()
+    return torch.cuda.mem_get_info(index)[0]
+
+
 def _cpu() -> Hardware:
+    return Hardware(torch.device("cpu"), "CPU", None, _free_host_bytes())
+
+
+def _free_host_bytes() -> int:
     free = psutil.virtual_memory().available
     try:  # a container's own limit
         limit = int((_CGROUP / "memory.max").read_text())
@@ -98,4 +115,4 @@ def _cpu() -> Hardware:
         free = min(free, limit - int(used["anon"]))
     except (OSError, ValueError, KeyError):
         pass
-    return Hardware(torch.device("cpu"), "CPU", None, free)
+    return free

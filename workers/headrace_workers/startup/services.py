@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class WorkerSettings:
     chat_template: Path | None = None
     max_input_tokens: int | None = None
     step_timeout_s: float = 120
+    finish_timeout_s: float = 0
     engine: EngineOptions = field(default_factory=EngineOptions)
 
 
@@ -56,6 +58,7 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
             log.warning("The model has no chat template, so chat needs --chat-template FILE.")
         with suppress(ValueError):  # a request that needs a grammar will be told why not
             codec.grammars.tokenizer()
+        codec.isolate()
     with phases("import torch"):
         import_torch()
         from headrace_workers.startup.loading import load_engine
@@ -63,6 +66,8 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
 
 
 def import_torch() -> None:
+    # torch would build some kernels of its own at their first use, which takes a C compiler.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     try:
         importlib.import_module("torch")
     except Exception as error:  # a broken install raises ImportError, OSError and more

@@ -1,28 +1,42 @@
 """From a job to the engine's request, refusing what this model cannot take."""
 
-import json
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
 from pathlib import Path
 
-from headrace_queue.jobs import Chat, Job, Text, TokenIds
+import msgspec
+
+from headrace_queue.jobs import Chat, Embed, Job, Text, TokenIds
 from headrace_workers.checkpoint.interface import Checkpoint
-from headrace_workers.engine.interface import Constraint, Limits, Request, Sampling
+from headrace_workers.engine.interface import Limits, Request, Sampling
 from headrace_workers.errors import BadRequest
-from headrace_workers.text.answer_parser import Expectation
-from headrace_workers.text.chat import RenderedChat, render_chat
-from headrace_workers.text.grammar import Grammars
+from headrace_workers.text.grammar import GrammarConstraint, Grammars
+from headrace_workers.text.isolation import Isolated
+from headrace_workers.text.prompts import PromptReader, ReadPrompt
 from headrace_workers.text.template import find_templates
 from headrace_workers.text.transcript import Transcript
 from headrace_workers.text.vocabulary import Vocabulary
-
-_MOST_CHARACTERS_A_TOKEN = 256  # a longer text is refused without the cost of tokenizing it
 
 
 @dataclass(frozen=True)
 class Prepared:
     request: Request
     transcript: Transcript
+    constraint: GrammarConstraint | None
+
+
+_Read = tuple[ReadPrompt, GrammarConstraint | None]
+
+
+class _Reading:
+    """A prompt's reading, which is done once for all its choices."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.outcome: _Read | BadRequest | None = None
 
 
 class Codec:
@@ -38,30 +52,44 @@ class Codec:
         self.templates = find_templates(checkpoint, self.vocabulary, template)
         self.grammars = Grammars(self.vocabulary)
         self._max_input_tokens = max_input_tokens
+        self._reader = PromptReader(self.vocabulary, self.templates, self.grammars)
+        self._isolated: Isolated[ReadPrompt] | None = None
+        self._readings = lru_cache(8)(lambda digest: _Reading())
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that decides a job's text, besides the weights."""
+        vocabulary = self.vocabulary
+        deciding = (
+            vocabulary.stored.description,
+            vocabulary.named,
+            sorted(vocabulary.end_tokens),
+            {name: template.source for name, template in self.templates.items()},
+        )
+        return sha256(msgspec.json.encode(deciding, order="sorted")).hexdigest()[:16]
+
+    def isolate(self) -> None:
+        """From now on, prompts are read in a sandbox."""
+        self._isolated = self._isolated or Isolated(self._reader)
 
     def prepare(self, job: Job, request_id: str, limits: Limits) -> Prepared:
-        settings = job.settings
-        field = job.field_names.get("prompt", "prompt")
-        chat = None
-        if isinstance(job.prompt, Chat):
-            effort_field = job.field_names.get("effort", "reasoning_effort")
-            chat = render_chat(
-                job.prompt,
-                job.created,
-                self.templates,
-                self.vocabulary,
-                effort_field,
-                find_header=limits.recurrent,
-            )
-        prompt = self._prompt_ids(job, chat, field, limits)
+        settings, field = job.settings, job.field_names.get("prompt", "prompt")
+        read, constraint = self._read_once(job, limits)
+        prompt = read.ids
         if not prompt:
             raise BadRequest("The prompt is empty. Give at least one token.", field)
+        max_tokens = self._max_tokens(job, len(prompt), field, limits)
         check_ids(prompt, limits.vocab_size, field)
         check_ids(settings.logit_bias, limits.vocab_size, "logit_bias")
+        if constraint and settings.ignore_eos:
+            raise BadRequest(
+                "A grammar ends its answer, so ignore_eos cannot hold. Leave it out.", "ignore_eos"
+            )
+        constraint = constraint and constraint.after(job.delivered)
         request = Request(
             request_id,
             prompt,
-            self._max_tokens(job, len(prompt), field, limits),
+            max_tokens,
             Sampling(
                 temperature=settings.temperature,
                 top_k=settings.top_k,
@@ -78,53 +106,48 @@ class Codec:
             end_tokens=frozenset() if settings.ignore_eos else self.vocabulary.end_tokens,
             logprobs=settings.logprobs,
             score_prompt=settings.echo and settings.logprobs is not None and not job.delivered,
-            constraint=self._constraint(job, chat),
+            constraint=constraint,
             idle=job.idle,
-            header_tokens=self._header_tokens(chat),
+            cache_salt=job.cache_salt,
+            header_tokens=read.header_tokens,
         )
-        expected = chat.expected if chat else Expectation()
-        return Prepared(request, Transcript(job, request, self.vocabulary, expected))
+        transcript = Transcript(job, request, self.vocabulary, read.expected)
+        return Prepared(request, transcript, constraint)
 
-    def _prompt_ids(
-        self, job: Job, chat: RenderedChat | None, field: str, limits: Limits
-    ) -> list[int]:
-        if chat:
-            check_size(chat.text, limits.max_total_tokens, field)
-            return self.vocabulary.encode_rendered(chat.text)
-        match job.prompt:
-            case TokenIds(ids):
-                return ids
-            case Text(text):
-                check_size(text, limits.max_total_tokens, field)
-                return self.vocabulary.encode(text, add_special_tokens=True)
-        raise BadRequest(
-            "This model generates text and makes no embeddings. Use an embedding model.", "model"
-        )
-
-    def _header_tokens(self, chat: RenderedChat | None) -> int:
-        if not (chat and chat.assistant_header):
-            return 0
-        return len(self.vocabulary.encode_rendered(chat.assistant_header))
-
-    def _constraint(self, job: Job, chat: RenderedChat | None) -> Constraint | None:
-        if not (chat and isinstance(job.prompt, Chat)):
-            return None
-        required, schema = job.prompt.tool_choice == "required", job.prompt.schema_json
-        if not (schema or required or any(function.get("strict") for function in chat.functions)):
-            return None
-        if job.settings.ignore_eos:
+    def _read_once(self, job: Job, limits: Limits) -> _Read:
+        if isinstance(job.prompt, Embed):
             raise BadRequest(
-                "A grammar ends its answer, so ignore_eos cannot hold. Leave it out.", "ignore_eos"
+                "This model generates text and makes no embeddings. Use an embedding model.",
+                "model",
             )
-        field = job.field_names.get("schema", "response_format")
-        return self.grammars.constraint(
-            chat.expected,
-            json.loads(schema) if schema else None,
-            chat.functions,
-            required,
-            job.delivered,
-            field,
-        )
+        if isinstance(job.prompt, TokenIds):
+            return ReadPrompt(job.prompt.ids), None
+        inputs = job.tenant, job.cache_salt, job.prompt, job.created, job.field_names, limits
+        reading = self._readings(sha256(msgspec.msgpack.encode(inputs)).digest())
+        with reading.lock:
+            if reading.outcome is None:
+                reading.outcome = self._outcome(job, job.prompt, limits)
+        if isinstance(reading.outcome, BadRequest):
+            raise reading.outcome
+        return reading.outcome
+
+    def _outcome(self, job: Job, prompt: Chat | Text, limits: Limits) -> _Read | BadRequest:
+        try:
+            read = self._read(job, prompt, limits)
+        except BadRequest as error:
+            return error
+        return read, self.grammars.compile(read.grammar) if read.grammar else None
+
+    def _read(self, job: Job, prompt: Chat | Text, limits: Limits) -> ReadPrompt:
+        arguments = prompt, job.created, job.field_names, limits
+        if self._isolated is None:
+            return self._reader(*arguments)
+        fields = [job.field_names.get("prompt", "prompt")]
+        if isinstance(prompt, Chat) and prompt.tools_json != b"[]":
+            fields.append("tools")
+        if isinstance(prompt, Chat) and prompt.schema_json:
+            fields.append(job.field_names.get("schema", "response_format"))
+        return self._isolated.call(job.tenant, fields, *arguments)
 
     def _max_tokens(self, job: Job, length: int, field: str, limits: Limits) -> int:
         wanted, total = job.settings.max_tokens, limits.max_total_tokens
@@ -155,14 +178,4 @@ def check_ids(ids: Iterable[int], size: int, field: str) -> None:
             f"{field} holds the token id {highest}, and this model's end at {size - 1}. Send "
             "text, or ids from this model's tokenizer.",
             field,
-        )
-
-
-def check_size(text: str, context: int, field: str) -> None:
-    if len(text) > _MOST_CHARACTERS_A_TOKEN * context:
-        raise BadRequest(
-            f"{field} has {len(text):,} characters, far more than this model's context of "
-            f"{context} tokens. Shorten it.",
-            field,
-            "context_length_exceeded",
         )

@@ -2,31 +2,56 @@
 
 import json
 import os
+import random
 import threading
+import time
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from headrace_workers.errors import BadRequest
 from headrace_workers.text.answer_parser import END_THINK, THINK, Expectation
+from headrace_workers.text.schema_limits import check_schema
 from headrace_workers.text.tool_styles import Style
 from headrace_workers.text.vocabulary import Vocabulary
 
 # With free whitespace, a weak model pads its answer until the token limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=4096, verbose_errors=False)
+_TRIAL_TOKENS = 16
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+MASK_THREADS = min(8, os.cpu_count() or 1)
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """One that has passed its trial."""
+
+    lark: str
+    field: str  # the request's field that it came from
+    mask_s: float  # the mean CPU time of a mask, in that trial
 
 
 class GrammarConstraint:
     """The engine's `Constraint`."""
 
-    _threads = LLExecutor(min(8, os.cpu_count() or 1))
+    _threads = LLExecutor(MASK_THREADS)
 
-    def __init__(self, matcher: LLMatcher, vocab: int) -> None:
-        self._matcher, self._words = matcher, -(-vocab // 32)
+    def __init__(self, matcher: LLMatcher, vocab: int, grammar: Grammar) -> None:
+        self.grammar, self.failed = grammar, False
+        self._matcher, self._vocab, self._words = matcher, vocab, -(-vocab // 32)
+
+    def after(self, tokens: list[int]) -> "GrammarConstraint":
+        """A copy that has gone on by these tokens."""
+        matcher = self._matcher.deep_copy()
+        matcher.consume_tokens(tokens)
+        matcher.compute_bitmask()  # the first is the slow one, so the engine's thread is spared it
+        return GrammarConstraint(matcher, self._vocab, self.grammar)
 
     @classmethod
     def masks(cls, constraints: Sequence[Self]) -> "array[int]":
@@ -39,16 +64,22 @@ class GrammarConstraint:
     def advance(self, token: int) -> str | None:
         if self._matcher.consume_token(token):
             return None
+        self.failed = True
         return f"The answer could not be held to its schema: {self._matcher.get_error()[:300]}"
 
 
 class Grammars:
-    """llguidance compiles without the GIL, so a slow grammar stalls only its own request."""
+    """`write` may stall or crash, and belongs in a sandbox. What it returns is safe to `compile`,
+    which llguidance does without the GIL."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
+        self._trial = lru_cache(32)(self._trial)  # type: ignore[method-assign]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Grammars, (self._vocabulary,)
 
     def tokenizer(self) -> LLTokenizer:
         """Takes about a second for a large vocabulary, the first time."""
@@ -58,15 +89,17 @@ class Grammars:
                 self._tokenizer = LLTokenizer(self._vocabulary.as_json(), eos_token=ends or None)
             return self._tokenizer
 
-    def constraint(
+    def compile(self, grammar: Grammar) -> GrammarConstraint:
+        return GrammarConstraint(self._matcher(grammar.lark), self.tokenizer().vocab_size, grammar)
+
+    def write(
         self,
         expected: Expectation,
         schema: dict[str, Any] | None,
         functions: Sequence[dict[str, Any]],
         required: bool,
-        delivered: list[int],
         schema_field: str,
-    ) -> GrammarConstraint:
+    ) -> Grammar:
         """`functions` are those that may be called, and one must be if `required`."""
         try:
             self.tokenizer()
@@ -91,19 +124,29 @@ class Grammars:
             body = f"({opening} thought /\\n{{0,2}}/){'?' * bool(opening)} {body}"
 
         lark = "\n".join([f"start: {body}", *rules])
-        matcher = LLMatcher(
-            self.tokenizer(), LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS
-        )
-        matcher.consume_tokens(delivered)
-        matcher.compute_bitmask()  # the first is the slow one, and may show that it is too complex
+        return self._trial(lark, schema_field if schema is not None else "tools")
+
+    def _matcher(self, lark: str) -> LLMatcher:
+        grammar = LLMatcher.grammar_from_lark(lark)
+        return LLMatcher(self.tokenizer(), grammar, log_level=0, limits=_LIMITS)
+
+    def _trial(self, lark: str, field: str) -> Grammar:
+        """Writes the start of an answer at random, since some grammars fail only once in use."""
+        matcher, chance = self._matcher(lark), random.Random(0)
+        mask = matcher.compute_bitmask()
+        started_s = time.thread_time()
+        for _ in range(_TRIAL_TOKENS):
+            if matcher.is_stopped():
+                break
+            matcher.consume_token(_any_token(mask, chance))
+            mask = matcher.compute_bitmask()
         if matcher.is_error():
-            field = schema_field if schema is not None else "tools"
             raise BadRequest(
-                f"{field} cannot be enforced: {matcher.get_error()[:500]}",
+                f"{field} cannot be enforced: {matcher.get_error()[:500]}. Simplify the schema.",
                 field,
                 "invalid_json_schema",
             )
-        return GrammarConstraint(matcher, self.tokenizer().vocab_size)
+        return Grammar(lark, field, (time.thread_time() - started_s) / _TRIAL_TOKENS)
 
     def _call_rules(
         self, style: Style, functions: Sequence[dict[str, Any]], parallel: bool
@@ -166,15 +209,24 @@ class Grammars:
             return self._json({"type": "object"}, "tools")  # only `strict` promises the schema
 
     def _json(self, schema: dict[str, Any], field: str, tool: str | None = None) -> str:
+        what = f"The parameters of the tool {tool}" if tool else f"The schema in {field}"
+        check_schema(schema, what, field)
         rule = "%json " + json.dumps(schema | {"x-guidance": _SPACING})
         failed, findings = LLMatcher.validate_grammar_with_warnings(
             LLMatcher.grammar_from_lark(f"start: {rule}"), self.tokenizer(), limits=_LIMITS
         )
         if failed:
-            what = f"The parameters of the tool {tool}" if tool else f"The schema in {field}"
             message = (
                 f"{what} cannot be enforced: {findings[0].splitlines()[0][:500]}. Simplify the "
                 "schema."
             )
             raise BadRequest(message, field, "invalid_json_schema")
         return rule
+
+
+def _any_token(mask: bytes, chance: random.Random) -> int:
+    """The first allowed token at or after a random one."""
+    allowed = int.from_bytes(mask, "little")
+    start = chance.randrange(allowed.bit_length() or 1)
+    later = allowed >> start or 1
+    return start + (later & -later).bit_length() - 1

@@ -22,6 +22,7 @@ class StopMatcher:
         self.stopped = False
         self._stops = [stop for stop in stops if stop]
         self._held = ""
+        self._matched = [0] * len(self._stops)  # how much of each stop `_held` ends with
 
     def feed(self, piece: str) -> str:
         if not self._stops:
@@ -30,8 +31,16 @@ class StopMatcher:
         # The first to be complete wins, so that the outcome is the same however text is split.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
+            self._matched = [0] * len(self._stops)
             return text[: min(found)[1]]
-        safe = len(text) - undecided(text, self._stops)
+        # A match cannot begin earlier than it did before, so no start is tried twice.
+        self._matched = [
+            undecided(text[len(self._held) - matched :], [stop])
+            if matched or stop[0] in piece
+            else 0
+            for stop, matched in zip(self._stops, self._matched, strict=True)
+        ]
+        safe = len(text) - max(self._matched)
         self._held = text[safe:]
         return text[:safe]
 

@@ -22,7 +22,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(named_tokens, raise_exception=_raise)
-        self.source = source
+        self.source, self._made_from = source, (source, origin, named_tokens)
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -30,6 +30,9 @@ class ChatTemplate:
                 f"The chat template in {origin} is not valid Jinja: {error.message} (line "
                 f"{error.lineno}). Correct it, or give another with --chat-template."
             ) from error
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ChatTemplate, self._made_from
 
     def render(
         self,
@@ -52,9 +55,10 @@ class ChatTemplate:
             LookupError,
             AttributeError,
             ArithmeticError,
+            RecursionError,
         ) as error:
             raise BadRequest(
-                f"The model's chat template refuses these messages: {error}", "messages"
+                f"The model's chat template refuses these messages: {str(error)[:500]}", "messages"
             ) from error
 
 

@@ -1,7 +1,7 @@
 """One job's output, from token ids to what its client is sent."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from headrace_queue.jobs import Chat, Job, Text
 from headrace_queue.messages import Logprob, Tokens
@@ -9,6 +9,8 @@ from headrace_workers.engine.interface import Logprobs, Output, Request
 from headrace_workers.text.answer_parser import AnswerParser, Expectation
 from headrace_workers.text.stops import StopMatcher
 from headrace_workers.text.vocabulary import Vocabulary
+
+_ECHO_PIECE_LOGPROBS = 2048
 
 
 class Transcript:
@@ -28,13 +30,15 @@ class Transcript:
         for token in job.delivered:
             self._write(Tokens(), self._text_of(token))
 
+    def echo(self, output: Output) -> Iterator[Tokens] | None:
+        """The prompt in pieces, if it is to be sent before this output."""
+        owed, self._owes_echo = self._owes_echo, False
+        return self._echo_pieces(output.prompt_logprobs, output.cached_tokens) if owed else None
+
     def advance(self, output: Output) -> Tokens:
         entry = Tokens(cached_tokens=output.cached_tokens)
         if self._request.logprobs is not None:
             entry.logprobs = []
-        if self._owes_echo:
-            self._owes_echo = False
-            self._echo(entry, output.prompt_logprobs)
 
         parser, ended = self._parser, False
         for index, token in enumerate(output.tokens):
@@ -75,15 +79,23 @@ class Transcript:
                 entry.calls = [*(entry.calls or ()), *parsed.calls]
         entry.text += self._stops.feed(text)
 
-    def _echo(self, entry: Tokens, scores: Sequence[Logprobs] | None) -> None:
+    def _echo_pieces(self, scores: Sequence[Logprobs] | None, cached: int) -> Iterator[Tokens]:
         prompt, piece = self._request.prompt, self._vocabulary.piece
         if isinstance(self._job.prompt, Text):
-            entry.text = self._job.prompt.text
+            text = self._job.prompt.text
         else:
-            entry.text = b"".join(map(piece, prompt)).decode(errors="replace")
-        if scores is not None:
-            scored = (self._logprob(*pair) for pair in zip(prompt[1:], scores, strict=True))
-            entry.logprobs = [Logprob(piece(prompt[0]), None, []), *scored]
+            text = b"".join(map(piece, prompt)).decode(errors="replace")
+        if scores is None:
+            yield Tokens(text=text, cached_tokens=cached, partial=True)
+            return
+        first = Logprob(piece(prompt[0]), None, [])
+        yield Tokens(text=text, cached_tokens=cached, logprobs=[first], partial=True)
+        step = _ECHO_PIECE_LOGPROBS // (1 + (self._request.logprobs or 0))
+        for start in range(0, len(scores), step):
+            pairs = zip(
+                prompt[start + 1 : start + 1 + step], scores[start : start + step], strict=True
+            )
+            yield Tokens(logprobs=[self._logprob(*pair) for pair in pairs], partial=True)
 
     def _logprob(self, token: int, scores: Logprobs) -> Logprob:
         piece = self._vocabulary.piece

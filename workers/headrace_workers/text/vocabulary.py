@@ -12,11 +12,13 @@ from headrace_workers.checkpoint.interface import StoredTokenizer
 from headrace_workers.errors import StartupError
 
 _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_SLICE_CHARACTERS = 1 << 16
+_TOKENS_A_CUT = 64  # far more than cutting a text in two can add
 
 
 class Vocabulary:
     def __init__(self, stored: StoredTokenizer) -> None:
-        self.settings, self.named = stored.settings, stored.named_tokens
+        self.stored, self.settings, self.named = stored, stored.settings, stored.named_tokens
         try:
             self._tokenizer = Tokenizer.from_str(json.dumps(stored.description))
         except Exception as error:  # the library raises nothing narrower
@@ -45,6 +47,9 @@ class Vocabulary:
         self._pieces: dict[int, bytes] = {}
         self._nonce = secrets.token_hex(8)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Vocabulary, (self.stored,)
+
     @cached_property
     def size(self) -> int:
         return int(self._tokenizer.get_vocab_size())
@@ -61,6 +66,21 @@ class Vocabulary:
         batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = batch[0].ids
         return ids
+
+    def overflow(self, text: str, most_tokens: int) -> int | None:
+        """If a long text surely has more tokens, the length of a start of it that does.
+
+        Tokenizing takes over 100 bytes a character, so this counts a slice at a time.
+        """
+        if len(text) <= max(most_tokens, _SLICE_CHARACTERS):
+            return None
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            end = start + _SLICE_CHARACTERS
+            count += len(self.encode(self._rearmed(text[start:end]), False)) - _TOKENS_A_CUT
+            if count > most_tokens:
+                return min(end, len(text))
+        return None
 
     def piece(self, token: int) -> bytes:
         """What a token adds to a text, which may be part of a character."""
@@ -102,11 +122,12 @@ class Vocabulary:
             run, start = [], right
         return ids
 
+    def _rearmed(self, text: str) -> str:
+        return re.sub(f"{self._nonce}([0-9a-f]+)x", lambda m: bytes.fromhex(m[1]).decode(), text)
+
     def _encode_plainly(self, text: str) -> list[int]:
-        restored = re.sub(
-            f"{self._nonce}([0-9a-f]+)x", lambda m: bytes.fromhex(m[1]).decode(), text
-        )
-        ids: list[int] = self._plain.encode_batch_fast([restored], add_special_tokens=False)[0].ids
+        batch = self._plain.encode_batch_fast([self._rearmed(text)], add_special_tokens=False)
+        ids: list[int] = batch[0].ids
         return ids
 
     @cached_property

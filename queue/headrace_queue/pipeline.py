@@ -1,4 +1,4 @@
-"""Transactions for the paths that every request takes, where redis-py's pipelines cost too much."""
+"""Pipelines for the paths that every request takes, where redis-py's own cost too much."""
 
 import asyncio
 import time
@@ -16,8 +16,8 @@ _TIMEOUT_S = 2.5
 _SURELY_FRESH_S = 0.05
 
 
-class Transactions:
-    """One task may use it. After a failure, the next transaction connects anew."""
+class Pipeline:
+    """One task may use it. After a failure, the next round trip connects anew."""
 
     def __init__(self, url: str) -> None:
         self._client = connect_async(url)
@@ -25,9 +25,8 @@ class Transactions:
         self._used_s = 0.0
 
     async def run(self, commands: Sequence[Command]) -> list[Any]:
-        if not commands:
-            return []
-        packed = b"".join(map(hiredis.pack_command, [("MULTI",), *commands, ("EXEC",)]))
+        """Each command's reply, which is a ResponseError if Redis refused that command."""
+        packed = b"".join(map(hiredis.pack_command, commands))
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 if self._connection and await self._is_stale():
@@ -36,16 +35,31 @@ class Transactions:
                     self._connection = await self._client.connection_pool.get_connection()
                     self._connection.socket_timeout = None
                 await self._connection.send_packed_command(packed, check_health=False)
-                for _ in range(1 + len(commands)):
-                    await self._connection.read_response()
-                replies: list[Any] = await self._connection.read_response()
+                replies = [await self._reply() for _ in commands]
         except BaseException:
             await self._disconnect()
             raise
         self._used_s = time.monotonic()
-        if failure := next((r for r in replies if isinstance(r, redis.RedisError)), None):
-            raise failure
+        if any(isinstance(reply, redis.ReadOnlyError) for reply in replies):
+            await self._disconnect()  # after a failover, the same URL leads to the new primary
         return replies
+
+    async def transact(self, commands: Sequence[Command]) -> list[Any]:
+        """Runs them as one transaction, and raises the first error."""
+        if not commands:
+            return []
+        *queued, replies = await self.run([("MULTI",), *commands, ("EXEC",)])
+        results: list[Any] = replies if isinstance(replies, list) else [replies]
+        for reply in queued + results:
+            if isinstance(reply, redis.RedisError):
+                raise reply
+        return results
+
+    async def _reply(self) -> Any:
+        try:
+            return await self._connection.read_response()
+        except redis.ResponseError as error:
+            return error
 
     async def _is_stale(self) -> bool:
         """Whether Redis closed it while it lay unused."""
@@ -53,7 +67,7 @@ class Transactions:
             return False
         try:
             await self._connection.send_command("PING", check_health=False)
-            await self._connection.read_response()
+            await self._reply()
         except redis.ConnectionError:
             return True
         return False

@@ -132,6 +132,13 @@ class Cluster:
         self.processes.append(Process(command, log, shared | environment))
         return self.processes[-1]
 
+    def keys_file(self, **weights: float) -> Path:
+        """Each key is the same as its name."""
+        path = self.folder / "keys.toml"
+        tables = (f'[{name}]\nkey = "{name}"\nweight = {w}\n' for name, w in weights.items())
+        path.write_text("".join(tables))
+        return path
+
     def client(self) -> redis.Redis:
         return connect(self.redis_url)
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -20,6 +21,7 @@ class Stream:
     chunks: int = 0
     ended_well: bool = False
     longest_stall_s: float = 0.0  # the wait for the first token counts too
+    first_token_s: float = 0.0
 
     @property
     def intact(self) -> bool:
@@ -32,16 +34,17 @@ class Stream:
             async for line in reply.content:
                 if line.startswith(b"data: {") and (choices := json.loads(line[6:]).get("choices")):
                     now_s = time.monotonic()
+                    self.first_token_s = self.first_token_s or now_s - last_s
                     self.longest_stall_s, last_s = max(self.longest_stall_s, now_s - last_s), now_s
                     self.text += choices[0]["text"]
                     self.chunks += 1
                 self.ended_well |= line == b"data: [DONE]\n"
 
 
-def session(gateway: Gateway) -> aiohttp.ClientSession:
+def session(gateway: Gateway, key: str | None = None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         gateway.url,
-        headers=gateway.headers,
+        headers={"Authorization": f"Bearer {key}"} if key else gateway.headers,
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=300),
     )
@@ -56,6 +59,24 @@ async def read_all(gateway: Gateway, streams: list[Stream], at_once: int | None 
                 await stream.read(http)
 
         await asyncio.gather(*(client() for _ in range(at_once or len(streams))))
+
+
+async def keep_reading(
+    http: aiohttp.ClientSession,
+    clients: int,
+    new_stream: Callable[[], Stream],
+    over: Callable[[], bool],
+) -> list[Stream]:
+    """Each client begins one stream after another, until it is over."""
+    streams = []
+
+    async def client() -> None:
+        while not over():
+            streams.append(new_stream())
+            await streams[-1].read(http)
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return streams
 
 
 async def churn(gateway: Gateway, count: int) -> None:

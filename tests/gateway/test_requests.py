@@ -4,6 +4,7 @@ import pytest
 
 from harness.cheap_worker import expected_text, expected_tokens
 from headrace_gateway import limits
+from headrace_gateway.offload import INLINE_BYTES
 from headrace_gateway.schema import replies
 from tests.pool.support import PROMPT, complete, open_request
 from tests.support.clients import error_of, sdk, user
@@ -41,6 +42,7 @@ def test_token_ids_are_returned_even_while_text_is_held(gateway):
         ({"n": limits.CHOICES + 1}, "n"),
         ({"n": True}, "n"),
         ({"n": 128, "messages": [user("a" * 600_000)]}, "n"),
+        ({"cache_salt": "x" * (limits.NAME_CHARACTERS + 1)}, "cache_salt"),
         ({"best_of": 3}, "best_of"),
         ({"stop": ["x"] * (limits.STOP_STRINGS + 1)}, "stop"),
         ({"stop": ["x", 5]}, "stop[1]"),
@@ -116,3 +118,17 @@ def test_cors_is_off_unless_asked_for(cluster, gateway):
     )
     assert "access-control-allow-origin" not in closed_reply.headers
     assert open_reply.headers["access-control-allow-origin"] == "https://app.example"
+
+
+@pytest.mark.parametrize(("route", "field"), [("embeddings", "input"), ("completions", "prompt")])
+@pytest.mark.parametrize("item", ["Hello", [9]])
+def test_too_many_inputs(gateway, route, field, item):
+    reply = gateway.http.post(f"/v1/{route}", json={"model": "cheap", field: [item] * 3000})
+    assert f"Invalid {field}: List should have at most 2048" in error_of(reply, 400)["message"]
+
+
+def test_a_large_body_is_answered_as_a_small_one_is(gateway):
+    padding = "x" * 2 * INLINE_BYTES
+    small, large = (chat(gateway, user=text).json()["choices"] for text in ("", padding))
+    assert small == large
+    assert chat(gateway, n=0).json() == chat(gateway, n=0, user=padding).json()

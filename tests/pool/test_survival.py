@@ -1,3 +1,4 @@
+import signal
 import time
 
 import pytest
@@ -66,13 +67,48 @@ def test_a_job_that_kills_workers_fails_alone(cluster, poison):
     innocents = [in_background(complete, gateway, 400) for _ in range(8)]
     await_jobs(gateway, 8)
 
-    assert error_of(complete(gateway, prompt=[poison]), 500)["code"] == "request_kills_workers"
+    reply = complete(gateway, prompt=[poison])
+    assert error_of(reply, 500)["code"] == "request_kills_workers"
+    assert reply.headers["x-should-retry"] == "false"
     assert {r.result().json()["choices"][0]["text"] for r in innocents} == {
         expected_text(PROMPT, 400)
     }
     dead = [worker for worker in workers if worker.poll() is not None]
     last_words = {KILLS: "serves cheap", HANGS: "--step-timeout", RAISES: "the engine was poisoned"}
     assert [last_words[poison] in worker.log.splitlines()[-1] for worker in dead] == [True] * 3
+
+
+SLOW_PREFILL = "--step-tokens", 16, "--step-ms", 20
+LONG_PROMPT = [9] * 2400  # 150 such steps
+
+
+def test_kills_from_outside_are_not_blamed_on_a_long_prefill(cluster):
+    gateway = cluster.gateway("--model", "cheap")
+    waiting = in_background(complete, gateway, prompt=LONG_PROMPT)
+    for number, lifetime_s in enumerate((0.2, 1.2, 0.7, 1.7), 1):
+        worker = cluster.cheap_worker(*SLOW_PREFILL)
+        wait_for(lambda: any(card["running"] for card in gateway.workers()))
+        time.sleep(lifetime_s)
+        worker.crash()
+        wait_for(lambda n=number: gateway.metric("headrace_resumed_jobs_total") == n, 10)
+        gateway.await_workers(0)
+    cluster.cheap_worker()
+    assert waiting.result().json()["choices"][0]["text"] == expected_text(LONG_PROMPT, 4)
+
+
+def test_a_long_outage_of_redis_is_blamed_on_nobody(cluster):
+    worker, gateway = cluster.cheap_worker(*SLOW_PREFILL), cluster.gateway("--model", "cheap")
+    waiting = in_background(complete, gateway, prompt=LONG_PROMPT)
+    wait_for(lambda: any(card["running"] for card in gateway.workers()))
+    for _ in range(3):
+        worker.send_signal(signal.SIGSTOP)  # so that the gateway is the first to be back
+        cluster.redis.crash()
+        time.sleep(2.5)
+        cluster.start_redis()
+        time.sleep(0.6)
+        worker.send_signal(signal.SIGCONT)
+        gateway.await_workers(1)
+    assert waiting.result().json()["choices"][0]["text"] == expected_text(LONG_PROMPT, 4)
 
 
 def test_a_terminated_gateway_finishes_its_streams(cluster):

@@ -1,4 +1,6 @@
+import random
 import socket
+from contextlib import suppress
 
 import pytest
 import redis
@@ -6,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.cluster import Cluster
+from headrace_queue.broker.data import Data
 from headrace_queue.broker.resp import Parser, ProtocolError, encode
+from headrace_queue.broker.server import Client
 
 commands = st.lists(st.lists(st.binary(max_size=12), min_size=1, max_size=4), max_size=5)
 
@@ -36,7 +40,7 @@ def test_it_answers_as_redis_does():
         ZRANGE q 0 -1 | ZPOPMIN q 2 | ZREMRANGEBYSCORE q 5 9 | BZPOPMIN none q 1 | EXISTS q
         BZPOPMIN q 0.01 | ZREM q a | SET k 1 PX 9000 NX | SET k 5 NX | INCRBY k 2 | GETDEL k
         GETDEL k | PTTL k | PEXPIRE k 5 | HSET h f v | HGETALL h | HDEL h f g | SADD s m
-        SMEMBERS s | SREM s m | PUBLISH nobody hello | DEL h s
+        SMEMBERS s | SREM s m | PUBLISH nobody hello | DEL h s | SET k 1 XX | GET k
     """
 
     def replies(queue):
@@ -58,3 +62,19 @@ def test_nothing_is_served_without_the_password():
         with socket.create_connection(("127.0.0.1", cluster.redis_port)) as raw:
             raw.sendall(b"*1\r\n$999999\r\n")
             assert raw.recv(100).startswith(b"-ERR Protocol error")
+
+
+def test_no_command_ends_the_broker_or_goes_unanswered():
+    names = [name[3:] for name in dir(Data) + dir(Client) if name.startswith("do_")]
+    names = [name for name in names if name not in ("multi", "subscribe", "bzpopmin", "auth")]
+    words = ["k", "z", "0", "-1", "1", "nan", "inf", "1e999", "9" * 400, "NX", "XX", "PX", ""]
+    chance = random.Random(0)
+    with Cluster("broker") as cluster, cluster.client() as client:
+        connection = client.connection_pool.get_connection()
+        for _ in range(20_000):
+            arguments = chance.choices(words, k=chance.randrange(5))
+            connection.send_command(chance.choice(names), *arguments)
+            with suppress(redis.ResponseError):
+                connection.read_response()
+        assert client.ping()
+        assert "Traceback" not in cluster.redis.log

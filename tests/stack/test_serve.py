@@ -3,15 +3,18 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
 
 from harness.cluster import Cluster, free_port, wait_for
-from headrace import serve
-from tests.pool.support import complete, in_background, streamed_through
+from headrace import serve, supervisor
+from headrace.process import CommandFailed
+from tests.pool.support import await_jobs, complete, in_background, open_request, streamed_through
 from tests.support.clients import error_of, headrace
 from tests.support.models import DENSE, TINY, edited_copy
 
@@ -167,3 +170,55 @@ def test_a_torch_that_cannot_import(tmp_path):
 def test_a_worker_for_each_gpu(gpus, wanted, devices, monkeypatch):
     monkeypatch.setattr(serve, "_COUNT_GPUS", f"print({gpus})")
     assert serve._devices(wanted) == devices
+
+
+def test_a_child_that_is_killed_at_every_start_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_SETTLED_S", 0)  # however long its start takes
+    suicide = [sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"]
+    child = supervisor.Child("worker", suicide, {}, tmp_path / "report")
+    with pytest.raises(CommandFailed, match="The worker was killed by SIGKILL"):
+        wait_for(child.keep_alive, 30)
+
+
+def test_serve_passes_on_its_keys_and_sighup(cluster):
+    keys = cluster.keys_file(old=1)
+    gateway = cluster.serve(TINY, "--keys-file", keys, "--api-key", "key", "--api-key", "a b")
+
+    def works(key):
+        return gateway.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).is_success
+
+    assert [works(key) for key in ("key", "a b", "a", "old")] == [True, True, False, True]
+    cluster.keys_file(new=1)
+    gateway.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: works("new") and not works("old"), 10)
+
+
+def test_kubernetes_variable_for_a_service_is_not_taken_for_the_port():
+    url = f"redis://127.0.0.1:{free_port()}"
+    words = last_words("gateway", "--redis-url", url, HEADRACE_PORT="tcp://127.0.0.1:8000")
+    assert "Cannot reach Redis" in words
+
+
+@pytest.mark.parametrize("pool_stops", [True, False])
+def test_a_worker_finishes_its_jobs_only_if_the_whole_pool_stops(pool_stops, tmp_path):
+    model = edited_copy(DENSE, tmp_path, max_position_embeddings=1 << 16)
+    with Cluster() as cluster:
+        worker = cluster.worker(model, *NAMED, "--device", "cpu", "--finish-timeout", 300)
+        gateway = cluster.gateway("--model", "cheap")
+
+        def stop_both():
+            worker.terminate()
+            gateway.process.terminate()
+
+        if pool_stops:
+            stream = streamed_through(gateway, stop_both, 600, ignore_eos=True)
+            assert stream[-1]["choices"][0]["finish_reason"] == "length"
+            assert worker.wait(10) == 0
+            return
+        with open_request(gateway, 60_000, ignore_eos=True):
+            await_jobs(gateway, 1)
+            worker.terminate()
+            time.sleep(1.2)
+            with open_request(gateway, 60_000, ignore_eos=True):
+                assert worker.wait(10) == 0
+                assert "Handed back 2 jobs" in worker.log

@@ -160,3 +160,13 @@ def test_no_line_is_lost_or_doubled_while_everything_dies():
         assert texts(second, batch) == sorted(
             (str(i), expected_text(p, 30)) for i, p in enumerate(prompts)
         )
+
+
+def test_a_batch_stops_when_its_results_pass_the_cap():
+    with Cluster() as cluster:
+        cluster.cheap_worker("--max-sequences", 8, "--step-ms", 1)
+        gateway = cluster.gateway("--storage-cap-mb", 1, "--model", "cheap")
+        batch = ended(gateway, submit(gateway, jsonl([body(100, logprobs=20)] * 2000)))
+        failed = results(gateway, batch["error_file_id"])
+    assert {row["error"]["code"] for row in failed} == {"storage_full"}
+    assert batch["request_counts"]["completed"] + len(failed) == 2000

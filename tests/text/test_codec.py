@@ -149,3 +149,31 @@ def test_both_limits_are_inclusive():
 def test_a_resumed_job_that_has_outgrown_this_worker_is_refused():
     with pytest.raises(BadRequest, match="context is 200"):
         prepare(Codec(FolderCheckpoint(DENSE)), Text("1" * 50), delivered=[9] * 151)
+
+
+def test_a_long_text_is_refused_by_its_start_unless_it_fits(smol):
+    def tokens(text, context):
+        job = Job("id", Text(text), Settings(), 0)
+        return len(smol.prepare(job, "id", Limits(context, 1, 1, 50_000)).request.prompt)
+
+    text = "internationalization and " * 8000
+    count = len(smol.vocabulary.encode(text, add_special_tokens=True))
+    assert tokens(text, count + 1) == count
+    with pytest.raises(BadRequest, match="the first 65,536 already pass"):
+        tokens(text * 50, 1000)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("tokenizer_config.json", "assistant", "model"),
+        ("generation_config.json", '"eos_token_id": 2', '"eos_token_id": [2, 5]'),
+        ("tokenizer.json", "<|im_start|>", "<|begin|>"),
+    ],
+)
+def test_the_fingerprint_covers_all_that_decides_the_text(tmp_path, name, old, new):
+    path, original = edited_copy(DENSE, tmp_path) / name, Codec(FolderCheckpoint(DENSE)).fingerprint
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=3))
+    assert Codec(FolderCheckpoint(tmp_path)).fingerprint == original
+    path.write_text(path.read_text().replace(old, new))
+    assert Codec(FolderCheckpoint(tmp_path)).fingerprint != original

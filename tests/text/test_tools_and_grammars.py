@@ -4,10 +4,12 @@ import json
 import random
 
 import jsonschema
+import msgspec
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
 from headrace_queue.jobs import Chat, Job, Settings
+from headrace_queue.messages import Tokens
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import Limits, Output
 from headrace_workers.errors import BadRequest
@@ -191,3 +193,20 @@ def test_a_schema_that_cannot_be_enforced(schema):
     with pytest.raises(BadRequest, match="the tool f cannot be enforced"):
         prepare(codec, tools=[{"function": function | {"strict": True}}])
     assert prepare(codec, tools=[{"function": function}], tool_choice="required").request.constraint
+
+
+def test_any_tokens_make_an_answer_that_can_be_sent(styled):
+    codec, written = styled
+    chance, call = random.Random(0), codec.vocabulary.encode(written, False)
+    for _ in range(300):
+        tokens = call * 2
+        for _ in range(chance.randrange(4)):
+            at = chance.randrange(len(tokens))
+            tokens[at : at + chance.randrange(3)] = chance.choices(
+                range(3, 520), k=chance.randrange(3)
+            )
+        transcript = prepare(codec, tools=TOOLS[1:] + [{"function": {"name": "tide"}}]).transcript
+        entries = [transcript.advance(Output("id", [token])) for token in tokens]
+        entries.append(transcript.advance(Output("id", [2], "stop")))
+        assert msgspec.msgpack.decode(msgspec.msgpack.encode(entries), type=list[Tokens]) == entries
+        assert entries[-1].finish in ("stop", "tool_calls")

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 
+from harness.features import WithFeatures
 from headrace.process import command
 from headrace.roles import supervise_worker
 from headrace_queue.worker_link import Attempt, WorkerLink
@@ -132,7 +133,7 @@ def main() -> None:
         )
         engine = BatchingEngine(runner, limits, CacheLayout.of([Paged(1, 32)], 2), blocks)
         return GenerationService(
-            LoadedEngine(engine, "none", "checksum", 0, args.fingerprint), codec, link
+            LoadedEngine(WithFeatures(engine), "none", "checksum", 0, args.fingerprint), codec, link
         )
 
     url = os.environ["HEADRACE_REDIS_URL"]

@@ -89,7 +89,7 @@ def test_what_jobs_share_is_stored_once_and_outlasts_redis(either_queue):
     waiting = in_background(complete, gateway, prompt=[9] * 1000, n=100, stop=stops)
     await_jobs(gateway, 0, queued=100)
     redis = either_queue.client()
-    stored = [redis.get(key) for key in redis.keys() if b":job:" in key or b":part:" in key]
+    stored = [redis.get(key) for key in redis.keys("*") if b":job:" in key or b":part:" in key]
     assert sum(map(len, stored)) < 100 * 400 + 8000 + 1000
 
     either_queue.redis.crash()

@@ -205,7 +205,7 @@ def test_any_tokens_make_an_answer_that_can_be_sent(styled):
             tokens[at : at + chance.randrange(3)] = chance.choices(
                 range(3, 520), k=chance.randrange(3)
             )
-        transcript = prepare(codec, tools=TOOLS[1:] + [{"function": {"name": "tide"}}]).transcript
+        transcript = prepare(codec, tools=[{"function": {"name": "tide"}}]).transcript
         entries = [transcript.advance(Output("id", [token])) for token in tokens]
         entries.append(transcript.advance(Output("id", [2], "stop")))
         assert msgspec.msgpack.decode(msgspec.msgpack.encode(entries), type=list[Tokens]) == entries

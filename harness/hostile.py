@@ -134,7 +134,7 @@ HOSTILE = {
     "parts": Hostile(
         _CHAT,
         lambda _: _chat(messages=["FILL"]),
-        200,
+        400,
         None,
         json.dumps({"role": "user", "content": [{"type": "text", "text": ""}] * 998}).encode(),
         limits.CONTAINERS // 1000 - 1,

@@ -99,6 +99,7 @@ class Generation:
         self._most_unread: int | None = None  # set while the client is being written to
         self._started_s, self._first_token_s = time.monotonic(), [0.0] * self._unfinished
         self._error: ApiError | None = None
+        self._loop = asyncio.get_running_loop()  # asking for it at each token costs a system call
         self._waiter: asyncio.Future[None] | None = None
 
     def __enter__(self) -> Self:
@@ -175,7 +176,7 @@ class Generation:
         return blake2b(scope, digest_size=16).digest()
 
     def _news(self) -> asyncio.Future[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self._loop.create_future()
         return self._waiter
 
     def _cancel(self) -> None:

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from headrace_gateway.errors import ApiError, json_response
 from headrace_gateway.generation import Generation, Order, Usage
@@ -117,28 +117,28 @@ class Reply(Response):
 
 async def _stream(generation: Generation, streamer: Streamer, scope: Scope, send: Send) -> bytes:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    await send({"type": "http.response.body", "body": streamer.opening(), "more_body": True})
+    await send(_more(streamer.opening()))
     try:
         async for batch in generation.batches():
             events, positions = [], 0
             for index, entry in batch:
                 events.append(streamer.chunk(index, entry))
-                positions += len(entry.logprobs or ())
-                if positions >= _LOGPROBS_A_WRITE:
-                    await _write(send, events)
-                    await asyncio.sleep(0)
-                    events, positions = [], 0
-            await _write(send, events)
+                if entry.logprobs:
+                    positions += len(entry.logprobs)
+                    if positions >= _LOGPROBS_A_WRITE:
+                        await send(_more(b"".join(events)))
+                        await asyncio.sleep(0)
+                        events, positions = [], 0
+            if body := b"".join(events):
+                await send(_more(body))
         return await streamer.closing(generation.usage)
     except ApiError as error:
         scope["state"]["error_code"] = error.code
         return streamer.failure(error)
 
 
-async def _write(send: Send, events: list[bytes]) -> None:
-    body = b"".join(events)
-    if body:
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+def _more(body: bytes) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": True}
 
 
 @contextmanager

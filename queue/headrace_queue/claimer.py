@@ -17,7 +17,7 @@ from headrace_queue.worker_link import Attempt, WorkerLink
 
 log = logging.getLogger(__name__)
 
-CLAIM_BYTES = 32 << 10  # about a step's worth of prompts, which the next tenant must wait behind
+CLAIM_BYTES = 8 << 10  # of prompts in one claim, which the next tenant must wait behind
 
 _BYTES_A_TOKEN = 4  # a prompt is charged for before it has been tokenized
 _DEFERENCE_S = 0.02

@@ -47,7 +47,7 @@ def test_at_its_limit_a_request_harms_nobody(pool, kind):
 
 def test_a_schema_that_would_fail_in_use_is_refused_before_any_token(pool):
     nested = {"type": "array", "items": {"$ref": "#"}, "minItems": 1}
-    held = {"type": "json_schema", "json_schema": {"schema": {"anyOf": [nested] * 20 + [{}]}}}
+    held = {"type": "json_schema", "json_schema": {"schema": {"anyOf": [nested] * 20}}}
     body = {"model": "cheap", "messages": [user("Hi")], "response_format": held, "stream": True}
     error = error_of(pool[1].http.post("/v1/chat/completions", json=body), 400)
     assert (error["param"], error["code"]) == ("response_format", "invalid_json_schema")

@@ -62,6 +62,8 @@ class Data:
 
     def do_incrby(self, key: bytes, amount: bytes) -> Reply:
         total = int(self._find(key) or 0) + int(amount)
+        if not -(2**63) <= total < 2**63:
+            raise OverflowError
         self._values[key] = b"%d" % total
         return total
 

@@ -15,7 +15,7 @@ INLINE_BYTES = 64 << 10  # the worst such body takes about 10 ms
 BUDGET = Budget(cpu_s=10, memory_bytes=2 << 30)
 
 _CHILDREN = 3
-_LOGPROBS_A_TURN = 64
+_LOGPROBS_A_TURN = 256
 
 
 class Parsers:

@@ -23,7 +23,7 @@ class Card(Struct):
     device: str = ""
     dtype: str = ""
     fingerprint: str = ""
-    weights_fingerprint: str = ""  # all that a worker of release 0.1.0 puts in its fingerprint
+    weights_fingerprint: str = ""  # all that a worker of the first release puts in its fingerprint
     weight_bytes: int = 0
     max_total_tokens: int = 0
     max_sequences: int = 0

@@ -44,7 +44,7 @@ class Claimer:
         self._link, self._taker, self._model = link, taker, card.model
         self._redis = connect(link.url)
         self._own = keys.reserved(card.model, card.id)
-        # A job that was begun by a worker of release 0.1.0 is known by its weights alone.
+        # A job that was begun by a worker of the first release is known by its weights alone.
         marks = [mark for mark in (card.fingerprint, card.weights_fingerprint) if mark]
         self._resumed = {
             idle: [keys.resumed(card.model, mark, idle) for mark in marks] for idle in (False, True)

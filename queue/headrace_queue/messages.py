@@ -2,13 +2,27 @@
 
 from typing import Literal
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
+
+_decode_alternatives = msgspec.msgpack.Decoder(list[tuple[bytes, float]]).decode
 
 
-class Logprob(Struct, array_like=True):
+class Logprob(Struct, array_like=True, gc=False):
+    """The alternatives stay packed until they are shown. As millions of objects, they would stall
+    a gateway each time that it collected or freed them."""
+
     token: bytes
     logprob: float | None  # None for the first token of an echoed prompt
-    top: list[tuple[bytes, float]]
+    packed_top: Raw
+
+    @classmethod
+    def of(cls, token: bytes, logprob: float | None, top: list[tuple[bytes, float]]) -> "Logprob":
+        return cls(token, logprob, Raw(msgspec.msgpack.encode(top)))
+
+    @property
+    def top(self) -> list[tuple[bytes, float]]:
+        return _decode_alternatives(self.packed_top)
 
 
 class CallDelta(Struct, array_like=True):

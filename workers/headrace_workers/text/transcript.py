@@ -88,7 +88,7 @@ class Transcript:
         if scores is None:
             yield Tokens(text=text, cached_tokens=cached, partial=True)
             return
-        first = Logprob(piece(prompt[0]), None, [])
+        first = Logprob.of(piece(prompt[0]), None, [])
         yield Tokens(text=text, cached_tokens=cached, logprobs=[first], partial=True)
         step = _ECHO_PIECE_LOGPROBS // (1 + (self._request.logprobs or 0))
         for start in range(0, len(scores), step):
@@ -99,4 +99,6 @@ class Transcript:
 
     def _logprob(self, token: int, scores: Logprobs) -> Logprob:
         piece = self._vocabulary.piece
-        return Logprob(piece(token), scores.chosen, [(piece(t), value) for t, value in scores.top])
+        return Logprob.of(
+            piece(token), scores.chosen, [(piece(t), value) for t, value in scores.top]
+        )

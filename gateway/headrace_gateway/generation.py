@@ -187,8 +187,10 @@ class Generation:
         if isinstance(entry, Tokens):
             self._count(index, entry)
             self._unread.append((index, entry))
-            if entry.logprobs and not self._streamed:
+            if entry.logprobs and (self._unaccepted or not self._streamed):
                 self._hold_logprobs(len(entry.ids))
+                for logprob in entry.logprobs:  # a view would keep its whole message alive
+                    logprob.packed_top = logprob.packed_top.copy()
             if self._most_unread and len(self._unread) > self._most_unread and self._on_overflow:
                 self._cancel()
                 self._on_overflow()
@@ -215,7 +217,9 @@ class Generation:
             return
         self._logprob_positions += positions
         if self._logprob_positions * (1 + settings.logprobs) > limits.LOGPROBS:
-            advice = "Send fewer prompts at once" if settings.echo else "Stream the reply"
+            advice = "Stream the reply"
+            if settings.echo or self._streamed:
+                advice = "Send fewer prompts at once"
             message = (
                 f"With these logprobs the reply would hold over {limits.LOGPROBS:,} "
                 f"log-probabilities. {advice}, or ask for fewer alternatives."

@@ -10,7 +10,7 @@ from headrace_gateway import limits
 
 class HttpProtocol(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None
-    _head_bytes: int | None = None  # set while a head is being read
+    _head_bytes = 0  # read in a row that were no body: a head, or the trailers after chunks
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -25,14 +25,13 @@ class HttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        self._head_bytes += len(data)
         try:
             self._feed(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.send_400_response("Invalid HTTP request received.")
             return
-        if (self._head_bytes or 0) > limits.HEAD_BYTES:
+        if self._head_bytes > limits.HEAD_BYTES:
             self.send_400_response(f"The headers are over the limit of {limits.HEAD_BYTES} bytes.")
         elif self._deadline is None and (self.cycle is None or self.cycle.response_complete):
             # Part of a head, or the rest of a body that was refused. No route is timing these.
@@ -43,10 +42,14 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._head_bytes = 0
         self._clear_deadline()
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():

@@ -85,9 +85,9 @@ def serve(
             )
         gateway = start("gateway", ["gateway", f"--model={name}"], http)
 
+        if http.keys_file:
+            on_hangup(lambda: gateway.send_signal(signal.SIGHUP))
         if _await_ready(children, http, url, name, signals):
-            if http.keys_file:
-                on_hangup(lambda: gateway.send_signal(signal.SIGHUP))
             _announce(name, http, logs)
         while not signals:
             for child in children:

@@ -52,9 +52,8 @@ async def _from_redis(url: str) -> list[dict[str, Any]]:
     async with connect_async(url) as redis:
         pool = Pool(redis)
         await pool.refresh()
-        await (
-            pool.refresh()
-        )  # now it knows the tenants and fingerprints, and counts their queues too
+        # Now it knows the tenants and fingerprints, and can count their queues too.
+        await pool.refresh()
         return describe_models(pool)
 
 

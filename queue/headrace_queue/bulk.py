@@ -14,7 +14,7 @@ from headrace_queue.messages import Entry
 
 WINDOW_BYTES = 256 << 10
 
-_RECEIPT_PATIENCE_S = 0.25  # it may be lost, and a gateway of the first release sends none
+_RECEIPT_PATIENCE_S = 0.25  # it may be lost
 
 Owner = TypeVar("Owner", bound=Hashable)
 

@@ -29,6 +29,7 @@ class Appetite(NamedTuple):
     live: int
     idle: int
     sated: Collection[str] = ()  # lanes of which the worker has enough for now
+    overfed: Collection[str] = ()  # those of them that must not get more even by reservation
 
 
 class Taker(Protocol):
@@ -67,8 +68,7 @@ class Claimer:
             if suspect := next((a for a in attempts if a.job.alone), None):
                 self._run_alone(suspect)
             else:
-                for attempt in attempts:
-                    self._taker.take(attempt)
+                self._share_out(attempts)
         self._stopped.set()
 
     def stop(self) -> None:
@@ -78,6 +78,17 @@ class Claimer:
             pipe: Any = self._redis.pipeline()
             pipe.zadd(self._own, {keys.WAKE: 0}).pexpire(self._own, 1000).execute()
             self._stopped.wait(timeout=3)
+
+    def _share_out(self, attempts: list[Attempt]) -> None:
+        """A reservation passes the lanes. One that is handed back waits in its own instead."""
+        reserved = [attempt for attempt in attempts if attempt.reserved]
+        overfed = self._taker.appetite().overfed if reserved else ()
+        unwanted = [attempt for attempt in reserved if attempt.lane in overfed]
+        if unwanted:
+            self._link.hand_back(unwanted)
+        for attempt in attempts:
+            if attempt not in unwanted:
+                self._taker.take(attempt)
 
     def _claim(self) -> list[Attempt]:
         appetite = self._taker.appetite()
@@ -156,7 +167,7 @@ class Claimer:
                     job = payloads.unpack(payload, parts)
                     size = len(payload) + len(parts.get("prompt", b""))
                     lane = keys.lane(self._model, job.tenant, job.idle)
-                    attempts.append(Attempt(member, job, lane, size))
+                    attempts.append(Attempt(member, job, lane, size, queue == self._own))
             except msgspec.DecodeError as error:
                 log.warning("Job %s cannot be read (%s). Is its gateway newer?", member, error)
         return attempts, left

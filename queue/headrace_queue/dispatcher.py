@@ -104,7 +104,7 @@ class Dispatcher:
         any point, Refused.
         """
         for job in jobs:
-            job.gateway = self.id
+            job.gateway, job.receipts = self.id, True
         group, score = Group(len(jobs)), 1000 * (self.pool.now_s() - head_start_s)
         flights = []
         for index, (job, parts) in enumerate(zip(jobs, shared_parts(model, jobs), strict=True)):
@@ -313,7 +313,7 @@ class Dispatcher:
             message = f"This request has waited {limit_s:g} s for Redis. {trouble.message}"
             self._fail(flight, 503, trouble.code, message)
             return
-        who = "with the same weights, tokenizer and template " * bool(flight.job.delivered)
+        who = "with the same weights, tokenizer and template " if flight.job.delivered else ""
         message = (
             f"No worker {who}took this request within {limit_s:g} s. Try again, or start more "
             f"workers for {flight.model}."

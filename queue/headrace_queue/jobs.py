@@ -68,6 +68,7 @@ class Job(Struct, omit_defaults=True):
 
     # The gateway's end of the queue fills these in for each attempt.
     gateway: str = ""
+    receipts: bool = False  # its gateway sends receipts for bulk; the first release's do not
     attempt: int = 0
     delivered: list[int] = []
     alone: bool = False  # it may be what killed its last workers

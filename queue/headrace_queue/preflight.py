@@ -23,7 +23,7 @@ def _examples(name: str, commands: str) -> list[list[str]]:
 WORKER_COMMANDS = _examples(
     "hr1:check",
     "TIME, PUBLISH @ 0, SUBSCRIBE @, GET @, GETDEL @, PEXPIRE @ 0, HSET @ 0 0, HGETALL @, HDEL @ 0,"
-    "SADD @ 0, ZADD @ 0 0, ZCARD @, ZRANGE @ 0 0, ZPOPMIN @, BZPOPMIN @ 1",
+    "EXISTS @, SADD @ 0, ZADD @ 0 0, ZCARD @, ZRANGE @ 0 0, ZPOPMIN @, BZPOPMIN @ 1",
 )
 GATEWAY_COMMANDS = _examples(
     "hr1:check",

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable
@@ -32,10 +33,11 @@ _BROKEN_PIPE = (OSError, EOFError, pickle.UnpicklingError)
 
 @dataclass(frozen=True)
 class Budget:
-    """What one call may use. Windows enforces neither limit, and macOS only the time."""
+    """What one call may use. Windows enforces only `wall_s`, and macOS only the two times."""
 
     cpu_s: float
     memory_bytes: int
+    wall_s: float = 120  # for a child that hangs without using the CPU
 
 
 class Overrun(Exception):
@@ -113,6 +115,10 @@ class Sandbox(Generic[T]):
 
     def _run(self, child: "_Child", arguments: tuple[Any, ...], again: bool = True) -> Any:
         child.ensure_started()
+        started_s = time.monotonic()
+        watchdog = threading.Timer(self._budget.wall_s, child.kill)
+        watchdog.daemon = True
+        watchdog.start()
         try:
             result, error = child.call(arguments)
         except _BROKEN_PIPE:
@@ -121,8 +127,12 @@ class Sandbox(Generic[T]):
             if error:
                 raise error
             return result
+        finally:
+            watchdog.cancel()
 
         log.warning("A sandboxed process ended with %s.", ending)
+        if time.monotonic() - started_s >= self._budget.wall_s:
+            raise Overrun(f"took over {self._budget.wall_s:g} s")
         if again and ending in _FROM_OUTSIDE:
             return self._run(child, arguments, again=False)
         memory = f"{self._budget.memory_bytes >> 20:,} MiB of memory"
@@ -157,6 +167,9 @@ class _Child:
     def call(self, message: object) -> Any:
         _send(self._process.stdin, message)
         return pickle.load(self._process.stdout)
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def ending(self) -> str:
         with suppress(OSError), self._process:  # closes the pipes

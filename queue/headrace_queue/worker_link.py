@@ -45,6 +45,7 @@ class Attempt:
     job: Job
     lane: str
     size: int  # of its payload and its prompt, in bytes
+    reserved: bool = False  # for this worker, so that it did not wait in its lane
     account: Account | None = None
     virtual_time: float = 0.0  # its lane's, when it was claimed
     next_number: int = 0
@@ -177,9 +178,12 @@ class WorkerLink:
 
     def _without_bulk(self, news: News) -> list[tuple[Attempt, Entry]]:
         """Moves bulk to its queue, and with it any output that must not overtake it."""
-        bulk, at_once = self._bulk, []
+        bulk = self._bulk
+        at_once: list[tuple[Attempt, Entry]] = []
         for attempt, entry in news:
-            if not isinstance(entry, msgspec.Struct):
+            if not isinstance(entry, msgspec.Struct) and not attempt.job.receipts:
+                at_once += [(attempt, piece) for piece in entry]
+            elif not isinstance(entry, msgspec.Struct):
                 bulk.add(attempt, attempt.job.gateway, entry)
             elif attempt in bulk.waiting and isinstance(entry, Tokens):
                 bulk.add(attempt, attempt.job.gateway, [entry])

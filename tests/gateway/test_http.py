@@ -66,9 +66,12 @@ def test_a_client_that_falls_silent_is_let_go(impatient, sent, answer):
         assert raw.makefile("rb").read()[:12] == answer
 
 
-def test_endless_headers_are_cut_off(gateway):
+@pytest.mark.parametrize(
+    "start", [b"", b"Transfer-Encoding: chunked\r\n\r\n0\r\n"], ids=["headers", "trailers"]
+)
+def test_endless_headers_are_cut_off(gateway, start):
     with connect(gateway) as raw, pytest.raises(ConnectionError):  # noqa: PT012
-        raw.sendall(HEAD + b"X-Long: ")
+        raw.sendall(HEAD + start + b"X-Long: ")
         for _ in range(1000):
             raw.sendall(b"a" * 65_536)
 

@@ -1,7 +1,10 @@
 """Keys share a pool without starving, or seeing, one another."""
 
 import signal
+import sys
+import time
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
@@ -9,6 +12,16 @@ from harness.batches import ended, jsonl, submit
 from harness.cluster import Gateway, wait_for
 from tests.pool.support import await_jobs, body, complete, in_background, open_request
 from tests.support.clients import error_of
+
+STUCK_ON_ONE_KEY = """
+import time
+from harness.cheap_worker import Codec, main
+prepare = Codec.prepare
+Codec.prepare = lambda self, job, *rest: (
+    time.sleep(600) if job.tenant == "slow" else prepare(self, job, *rest)
+)
+main()
+"""
 
 
 def as_key(gateway, key):
@@ -29,6 +42,20 @@ def test_a_backlog_delays_only_its_own_key_whatever_its_tier(either_queue):
         wait_for(lambda: first.models()[0]["queued"])
         assert all(complete(second, key=key).is_success for key in ("light", "key", "light"))
         assert first.models()[0]["queued"] > 400
+
+
+def test_reservations_do_not_let_one_key_take_every_thread(cluster):
+    for _ in range(2):
+        cluster.spawn(sys.executable, "-c", STUCK_ON_ONE_KEY)
+    gateway = cluster.gateway("--keys-file", cluster.keys_file(slow=1))
+    gateway.await_workers(2)
+    with ExitStack() as requests:
+        for number in range(200):  # slowly enough that they never wait in their lane
+            fields = {"key": "slow", "prompt_cache_key": str(number)}
+            requests.enter_context(open_request(gateway, **fields))
+            time.sleep(0.005)
+        wait_for(lambda: gateway.models()[0]["queued"] > 130, 10)
+        assert complete(gateway).is_success
 
 
 def test_keys_share_by_weight(cluster):

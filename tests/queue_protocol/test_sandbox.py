@@ -34,6 +34,12 @@ def test_waiting_is_not_counted_as_cpu_time(sandbox):
     assert sandbox.submit("a", time.sleep, 0.8).result() is None
 
 
+def test_a_call_that_hangs_is_ended():
+    sandbox = Sandbox(operator.call, ValueError, Budget(5, 256 << 20, wall_s=1), children=2)
+    with pytest.raises(Overrun, match=r"took over 1 s$"):
+        sandbox.submit("a", signal.raise_signal, signal.SIGSTOP).result(30)
+
+
 def test_one_tenant_never_has_every_child(sandbox, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     blocked, behind = sandbox.submit("a", pipe.read_text), sandbox.submit("a", abs, -1)

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import sys
 
 import pytest
 
@@ -170,3 +171,22 @@ def test_a_batch_stops_when_its_results_pass_the_cap():
         failed = results(gateway, batch["error_file_id"])
     assert {row["error"]["code"] for row in failed} == {"storage_full"}
     assert batch["request_counts"]["completed"] + len(failed) == 2000
+
+
+def test_a_line_that_passed_another_gateways_limits_fails_alone():
+    strict = (
+        "from headrace.cli import main; from headrace_gateway import limits;"
+        "limits.BODY_BYTES = 1000; main()"
+    )
+    with Cluster() as cluster:
+        first = cluster.gateway("--model", "cheap")
+        batch = submit(first, jsonl([body(2), body(2, user="x" * 2000)]))
+        wait_for(lambda: first.http.get(f"/v1/batches/{batch}").json()["status"] == "in_progress")
+        first.process.terminate()
+        first.process.wait()
+        second = cluster.gateway("--model", "cheap", program=[sys.executable, "-c", strict])
+        cluster.cheap_worker()
+        shown = ended(second, batch, 60)
+        assert texts(second, shown) == [("0", expected_text(PROMPT, 2))]
+        [failed] = results(second, shown["error_file_id"])
+    assert (failed["custom_id"], failed["response"]["status_code"]) == ("1", 400)

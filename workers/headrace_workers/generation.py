@@ -11,7 +11,6 @@ from headrace_queue.cards import Card
 from headrace_queue.claimer import Appetite
 from headrace_queue.messages import Accepted, Alive, Refused
 from headrace_queue.worker_link import Attempt, News, WorkerLink
-from headrace_workers.cache.specs import BLOCK_TOKENS
 from headrace_workers.engine.interface import LoadedEngine, Output, Request
 from headrace_workers.service import Preparer
 from headrace_workers.text.codec import Codec, Prepared
@@ -66,15 +65,19 @@ class GenerationService:
             list(self._link.attempts.values()),
         )
         backlog = load.backlog_tokens + sum(list(self._unseen.values()))
-        spare = (load.free_blocks - _WATERMARK * load.total_blocks) * BLOCK_TOKENS
+        states = load.state_blocks * (load.waiting + len(self._unseen) + 1)
+        spare = (load.free_blocks - states - _WATERMARK * load.total_blocks) * load.block_tokens
         live = sum(not attempt.job.idle for attempt in held)
-        if live and backlog >= min(2 * limits.step_tokens, spare + load.idle_blocks * BLOCK_TOKENS):
+        if live and backlog >= min(
+            2 * limits.step_tokens, spare + load.idle_blocks * load.block_tokens
+        ):
             return Appetite(0, 0)
         hands = self._preparer.room
         has_room = not held or backlog + load.idle_backlog_tokens < min(_IDLE_BACKLOG_TOKENS, spare)
         idle = min(limits.max_sequences - len(held), hands // 4) if has_room else 0
-        sated = self._preparer.sated_lanes() | self._lanes_slow_to_mask()
-        return Appetite(min(limits.max_sequences - live, hands), idle, sated)
+        overfed = self._preparer.overfed_lanes() | self._lanes_slow_to_mask()
+        sated = self._preparer.sated_lanes() | overfed
+        return Appetite(min(limits.max_sequences - live, hands), idle, sated, overfed)
 
     def take(self, attempt: Attempt) -> None:
         self._preparer.submit(attempt)

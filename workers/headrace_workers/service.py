@@ -55,6 +55,11 @@ class Preparer:
             lane for lane in jobs if jobs[lane] >= _ENOUGH_OF_A_LANE or sizes[lane] >= CLAIM_BYTES
         }
 
+    def overfed_lanes(self) -> set[str]:
+        """Reservations have taken these well past their share of the threads."""
+        jobs = Counter(attempt.lane for attempt in list(self._pending))
+        return {lane for lane, count in jobs.items() if count >= 2 * _ENOUGH_OF_A_LANE}
+
     def submit(self, attempt: Attempt) -> None:
         self._pending.add(attempt)
         self._threads.submit(self._run, attempt)

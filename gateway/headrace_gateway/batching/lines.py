@@ -97,6 +97,18 @@ def read_line(text: bytes, endpoint: str) -> Line:
     return Line(line["custom_id"], model, msgspec.json.encode(line["body"]))
 
 
+class _Labelled(msgspec.Struct):
+    custom_id: str
+
+
+def custom_id_of(text: bytes) -> str:
+    """Of a line that `read_line` refuses. The rest of it is skipped, which costs little."""
+    try:
+        return msgspec.json.decode(text, type=_Labelled).custom_id
+    except (msgspec.DecodeError, RecursionError):
+        return ""
+
+
 async def validate(
     parts: AsyncIterator[bytes],
     read: Callable[[bytes], Awaitable[Line]],

@@ -10,7 +10,7 @@ import msgspec
 
 from headrace_gateway.api.files import file_body
 from headrace_gateway.batching.answering import answer, outcome, plan_line, result
-from headrace_gateway.batching.lines import Line, numbered_lines, read_line, validate
+from headrace_gateway.batching.lines import Line, custom_id_of, numbered_lines, read_line, validate
 from headrace_gateway.errors import ApiError
 from headrace_gateway.reply import Plan, encode
 from headrace_gateway.state import Gateway
@@ -58,7 +58,7 @@ class BatchRun:
                     await self._give_up(
                         "batch_expired", "The batch's 24 hours ended before this request ran."
                     )
-                elif self._is_over_cap(state):
+                elif await self._is_over_cap(state):
                     await self._give_up(
                         "storage_full",
                         f"The batch's results passed this key's cap of {batch.store.cap_bytes:,} "
@@ -81,9 +81,11 @@ class BatchRun:
     def _out_of_time(self) -> bool:
         return time.time() > int(self._batch.record.body["expires_at"])
 
-    def _is_over_cap(self, state: dict[str, str]) -> bool:
+    async def _is_over_cap(self, state: dict[str, str]) -> bool:
+        """Results may take a key past its cap, so that no work is lost, but only to twice that."""
+        store = self._batch.store
         stored = int(state.get("completed_bytes", 0)) + int(state.get("failed_bytes", 0))
-        return stored > self._batch.store.cap_bytes
+        return stored > store.cap_bytes or stored + await store.used_bytes() > 2 * store.cap_bytes
 
     async def _read(self, text: bytes) -> Line:
         owner = self._batch.store.owner
@@ -108,12 +110,18 @@ class BatchRun:
             await batch.move(["cancelling"], found)
 
     async def _unanswered(self) -> AsyncIterator[tuple[int, Line]]:
-        """Each line, with its index."""
+        """Each line, with its index. One that cannot be read any more is failed here."""
         done, index = await self._batch.done_lines(), -1
         async for _, text in numbered_lines(self._input()):
             index += 1
             if index // 8 >= len(done) or not done[index // 8] & 0x80 >> index % 8:
-                yield index, await self._read(text)
+                try:
+                    line = await self._read(text)
+                except ApiError as error:  # it was validated under other limits
+                    refusal = outcome(custom_id_of(text), error.status_code, error.body)
+                    self._results.append((index, *refusal))
+                else:
+                    yield index, line
 
     async def _run_lines(self, models: list[str]) -> None:
         """Returns when all are answered, or the batch must stop."""
@@ -146,7 +154,7 @@ class BatchRun:
                 await asyncio.wait([answering], timeout=_WRITE_EVERY_S)
                 await self._write_results()
                 state = await batch.state()
-                must_stop = self._out_of_time or self._is_over_cap(state)
+                must_stop = self._out_of_time or await self._is_over_cap(state)
                 if must_stop or state.get("status") != "in_progress":
                     answering.cancel()
         await self._write_results()

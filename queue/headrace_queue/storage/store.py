@@ -100,6 +100,9 @@ class Store:
                 "Delete files or responses, or raise --storage-cap-mb."
             )
 
+    async def used_bytes(self) -> int:
+        return int(await self.redis.hget(self.key("sizes"), "total") or 0)
+
     @asynccontextmanager
     async def storing(self, kind: str, id: str, size: int, expires_at: int) -> AsyncIterator[None]:
         """Counts `size` towards the cap. If the block fails, it leaves nothing behind."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.constants import MAX_HTTP_DOWNLOAD_SIZE
-from huggingface_hub.file_download import http_get
+from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 
 from headrace_workers.errors import StartupError
@@ -22,6 +22,9 @@ def fetch_blob(model: str, snapshot: Path, name: str) -> None:
     digest, size = metadata.etag or "", metadata.size or 0
     # Only a large file's etag is its SHA-256, and only Xet serves the very largest.
     if not re.fullmatch(r"[0-9a-f]{64}", digest) or not 0 < size <= MAX_HTTP_DOWNLOAD_SIZE:
+        return
+
+    if not are_symlinks_supported(snapshot):  # the library would copy the blob, and keep both
         return
 
     repository = snapshot.parents[1]

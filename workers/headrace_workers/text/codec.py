@@ -54,6 +54,7 @@ class Codec:
         self._max_input_tokens = max_input_tokens
         self._reader = PromptReader(self.vocabulary, self.templates, self.grammars)
         self._isolated: Isolated[ReadPrompt] | None = None
+        self._compiling: dict[str, threading.Lock] = {}
         self._readings = lru_cache(8)(lambda digest: _Reading())
 
     @property
@@ -136,7 +137,11 @@ class Codec:
             read = self._read(job, prompt, limits)
         except BadRequest as error:
             return error
-        return read, self.grammars.compile(read.grammar) if read.grammar else None
+        if read.grammar is None:
+            return read, None
+        # Each compile can take as much memory as its trial did, so a tenant has one at a time.
+        with self._compiling.setdefault(job.tenant, threading.Lock()):
+            return read, self.grammars.compile(read.grammar)
 
     def _read(self, job: Job, prompt: Chat | Text, limits: Limits) -> ReadPrompt:
         arguments = prompt, job.created, job.field_names, limits

@@ -176,11 +176,11 @@ def test_a_batch_stops_when_its_results_pass_the_cap():
 def test_a_line_that_passed_another_gateways_limits_fails_alone():
     strict = (
         "from headrace.cli import main; from headrace_gateway import limits;"
-        "limits.BODY_BYTES = 1000; main()"
+        "limits.CONTAINERS = 50; main()"
     )
     with Cluster() as cluster:
         first = cluster.gateway("--model", "cheap")
-        batch = submit(first, jsonl([body(2), body(2, user="x" * 2000)]))
+        batch = submit(first, jsonl([body(2), body(2, prompt=[[9]] * 100)]))
         wait_for(lambda: first.http.get(f"/v1/batches/{batch}").json()["status"] == "in_progress")
         first.process.terminate()
         first.process.wait()

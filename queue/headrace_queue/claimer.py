@@ -23,6 +23,7 @@ _BYTES_A_TOKEN = 4  # a prompt is charged for before it has been tokenized
 _DEFERENCE_S = 0.02
 _POLL_S = 0.002
 _TENANTS_EVERY_S = 0.25
+_ACTIVE_S = 60
 
 
 class Appetite(NamedTuple):
@@ -30,6 +31,7 @@ class Appetite(NamedTuple):
     idle: int
     sated: Collection[str] = ()  # lanes of which the worker has enough for now
     overfed: Collection[str] = ()  # those of them that must not get more even by reservation
+    bulky: Collection[str] = ()  # lanes with CLAIM_BYTES in preparation, which let others go first
 
 
 class Taker(Protocol):
@@ -52,6 +54,7 @@ class Claimer:
         }
         self._shares = {idle: Shares() for idle in (False, True)}
         self._tenants, self._tenants_read_s = [""], 0.0
+        self._default_active_until_s = 0.0  # the default key is never listed in Redis
         self._stopping, self._stopped = threading.Event(), threading.Event()
 
     def run(self) -> None:
@@ -97,6 +100,8 @@ class Claimer:
             return []
         if time.monotonic() - self._tenants_read_s > _TENANTS_EVERY_S:
             self._read_tenants()
+        if self._is_contended:
+            appetite = appetite._replace(sated={*appetite.sated, *appetite.bulky})
         lanes = self._lanes(False, appetite)
         load = len(self._link.attempts)
         if load > load_bound([load, *self._link.peer_loads]):
@@ -109,6 +114,12 @@ class Claimer:
         if appetite.sated:  # that will soon change, and Redis times short waits coarsely
             return self._poll(queues, appetite)
         return self._pop(queues, appetite, 1 if appetite.idle > 0 else _DEFERENCE_S)
+
+    @property
+    def _is_contended(self) -> bool:
+        """Whether several keys have had jobs lately. A lone key need not claim in small turns."""
+        default_is_active = time.monotonic() < self._default_active_until_s
+        return len(self._tenants[1:]) + default_is_active > 1
 
     def _read_tenants(self) -> None:
         listed: Any = self._redis.zrange(keys.tenants(self._model), 0, -1)
@@ -136,7 +147,9 @@ class Claimer:
         attempts, left = self._fetch(queue, [first])
         if attempts and left:
             room = appetite.idle if attempts[0].job.idle else appetite.live
-            more = min(room, CLAIM_BYTES // attempts[0].size) - 1
+            if self._is_contended:
+                room = min(room, CLAIM_BYTES // attempts[0].size)
+            more = room - 1
             if more > 0:
                 rest: Any = self._redis.zpopmin(queue, more)
                 others, left = self._fetch(queue, [member.decode() for member, _ in rest])
@@ -176,6 +189,8 @@ class Claimer:
         if attempts and attempts[0].lane == queue:
             self._shares[attempts[0].job.idle].served(queue, drained)
         for attempt in attempts:
+            if not attempt.job.tenant:
+                self._default_active_until_s = time.monotonic() + _ACTIVE_S
             shares, tokens = self._shares[attempt.job.idle], attempt.size / _BYTES_A_TOKEN
             attempt.virtual_time = shares.virtual_time(attempt.lane)
             attempt.account = shares.charge(attempt.lane, attempt.job.weight, tokens)

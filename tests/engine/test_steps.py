@@ -5,6 +5,7 @@ from array import array
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from headrace_workers.engine.graphs import graph_shapes, padded_shape
 from headrace_workers.engine.interface import Limits, Request, Sampling
@@ -61,7 +62,7 @@ def test_the_prefix_that_is_read_once(chunks, tokens):
 
 def test_windows_and_states_have_no_say_in_the_shared_prefix():
     chunks = [
-        c._replace(tables=(array("i", [i] * 251), *c.tables, array("i", [i, i])))
+        replace(c, tables=(array("i", [i] * 251), *c.tables, array("i", [i, i])))
         for i, c in enumerate(sharing(*[200] * 8))
     ]
     assert Arrangement.of(chunks, LAYOUTS["hybrid with a window"]).shared_tokens == 3200
@@ -154,7 +155,7 @@ def test_a_chunk_can_draw_at_several_positions(folder):
     answer, layout = [output.tokens[0] for output in outputs], engine._runner._layout
 
     tables = [[0, 1], range(2, 2 + layout.state_blocks)][: layout.tables]
-    drafted = chunk(0, 23, *tables, tokens=prompt + answer[:3])._replace(draws=4, logprobs=0)
+    drafted = replace(chunk(0, 23, *tables, tokens=prompt + answer[:3]), draws=4, logprobs=0)
     step = engine._runner.launch(
         Plan((drafted,), (Admission(0, sampling, array("i", prompt), 20),))
     )

@@ -54,7 +54,7 @@ def test_reservations_do_not_let_one_key_take_every_thread(cluster):
             fields = {"key": "slow", "prompt_cache_key": str(number)}
             requests.enter_context(open_request(gateway, **fields))
             time.sleep(0.005)
-        wait_for(lambda: gateway.models()[0]["queued"] > 130, 10)
+        wait_for(lambda: gateway.models()[0]["queued"] > 110, 10)
         assert complete(gateway).is_success
 
 

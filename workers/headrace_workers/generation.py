@@ -77,7 +77,8 @@ class GenerationService:
         idle = min(limits.max_sequences - len(held), hands // 4) if has_room else 0
         overfed = self._preparer.overfed_lanes() | self._lanes_slow_to_mask()
         sated = self._preparer.sated_lanes() | overfed
-        return Appetite(min(limits.max_sequences - live, hands), idle, sated, overfed)
+        room = min(limits.max_sequences - live, hands)
+        return Appetite(room, idle, sated, overfed, self._preparer.bulky_lanes())
 
     def take(self, attempt: Attempt) -> None:
         self._preparer.submit(attempt)

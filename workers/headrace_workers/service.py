@@ -45,20 +45,24 @@ class Preparer:
     def room(self) -> int:
         return min(_MOST_CLAIMED_AT_ONCE, _THREADS - len(self._pending))
 
+    def _lanes_with(self, jobs: int) -> set[str]:
+        """Those that have at least so many jobs in preparation."""
+        counts = Counter(attempt.lane for attempt in list(self._pending))
+        return {lane for lane, count in counts.items() if count >= jobs}
+
     def sated_lanes(self) -> set[str]:
         """No more is taken from these for now, so that slow jobs delay only their own tenant."""
-        jobs, sizes = Counter[str](), Counter[str]()
-        for attempt in list(self._pending):
-            jobs[attempt.lane] += 1
-            sizes[attempt.lane] += attempt.size
-        return {
-            lane for lane in jobs if jobs[lane] >= _ENOUGH_OF_A_LANE or sizes[lane] >= CLAIM_BYTES
-        }
+        return self._lanes_with(_ENOUGH_OF_A_LANE)
 
     def overfed_lanes(self) -> set[str]:
         """Reservations have taken these well past their share of the threads."""
-        jobs = Counter(attempt.lane for attempt in list(self._pending))
-        return {lane for lane, count in jobs.items() if count >= 2 * _ENOUGH_OF_A_LANE}
+        return self._lanes_with(_ENOUGH_OF_A_LANE + _MOST_CLAIMED_AT_ONCE)
+
+    def bulky_lanes(self) -> set[str]:
+        sizes = Counter[str]()
+        for attempt in list(self._pending):
+            sizes[attempt.lane] += attempt.size
+        return {lane for lane, size in sizes.items() if size >= CLAIM_BYTES}
 
     def submit(self, attempt: Attempt) -> None:
         self._pending.add(attempt)

@@ -1,5 +1,6 @@
 """A worker process's life: start, serve, and hand every job back on the way out."""
 
+import gc
 import logging
 import secrets
 import socket
@@ -104,6 +105,7 @@ class Worker:
     def _serve(self) -> None:
         started_s = time.monotonic()
         self._service = self._start(self._settings, self._phases, self._link)
+        gc.freeze()  # or each full collection would walk all of torch, and stall every stream
         self._claimer = Claimer(self._link, self._card(), self._service)
         self._spawn(self._claimer.run)
         log.info(

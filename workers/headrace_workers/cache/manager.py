@@ -51,6 +51,7 @@ class CacheManager:
 
     def __init__(self, layout: CacheLayout, blocks: int, step_tokens: int) -> None:
         self.layout, self._step_tokens = layout, step_tokens
+        self._has_windows = any(layout.windows)
         self._pool = BlockPool[BlockName | SnapshotName](blocks, self._on_evicted)
         self._snapshots_after: Counter[bytes] = Counter()  # spares a search of every position
         self._copies: list[BlockCopy] = []
@@ -135,9 +136,12 @@ class CacheManager:
 
     def grow(self, allocation: Allocation, computed: int, wanted: int) -> bool:
         """Get ready for the sequence's next chunk. False if there is no room."""
+        has_upkeep = self._has_windows or allocation.duplicates or allocation.snapshot_points
+        if not has_upkeep and wanted <= len(allocation.tables[0]) * BLOCK_TOKENS:
+            return True  # as for most decodes
         if allocation.duplicates:
             self._share_duplicates(allocation)
-        if any(self.layout.windows):
+        if self._has_windows:
             self._free_behind_windows(allocation, computed)
         missing = self._missing(allocation.tables, computed, wanted)
         if any(missing):
@@ -157,6 +161,8 @@ class CacheManager:
         Those tokens need only be planned. That is safe even within a step, as each layer stores all
         its keys and values before any row attends.
         """
+        if computed // BLOCK_TOKENS == allocation.named_blocks:
+            return
         prefixes = allocation.prefixes
         full = min(computed, len(prefixes.tokens)) // BLOCK_TOKENS
         for index in range(allocation.named_blocks, full):

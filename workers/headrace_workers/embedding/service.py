@@ -56,7 +56,9 @@ class EmbeddingService:
     def appetite(self) -> Appetite:
         held, room = len(self._link.attempts), self._preparer.room
         live, idle = min(room, _MOST_JOBS - held), min(room, _MOST_IDLE_JOBS - held)
-        return Appetite(live, idle, self._preparer.sated_lanes())
+        return Appetite(
+            live, idle, self._preparer.sated_lanes(), bulky=self._preparer.bulky_lanes()
+        )
 
     def take(self, attempt: Attempt) -> None:
         self._preparer.submit(attempt)

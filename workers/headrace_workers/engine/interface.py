@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, Self
 
+from msgspec import Struct
+
 Finish = Literal["stop", "length", "error"]
 """Why a request ended: an end token, its token limit, or what `Output.error` says."""
 
@@ -60,8 +62,7 @@ class Logprobs:
     top: list[tuple[int, float]]  # (token, logprob), likeliest first
 
 
-@dataclass(slots=True)
-class Output:
+class Output(Struct, gc=False):
     """One step's news of one request. After a `finish`, the engine has forgotten the request."""
 
     id: str

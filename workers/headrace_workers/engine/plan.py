@@ -8,6 +8,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
+
 from headrace_workers.cache.manager import BlockCopy
 from headrace_workers.engine.interface import Logprobs, Sampling
 
@@ -21,8 +23,11 @@ class Admission(NamedTuple):
     prompt_length: int
 
 
-class Chunk(NamedTuple):
-    """Consecutive positions of one sequence, to be computed in one step."""
+class Chunk(Struct, frozen=True, gc=False):
+    """Consecutive positions of one sequence, to be computed in one step.
+
+    Hundreds are made for each step, so they are kept out of the garbage collector's way.
+    """
 
     slot: int
     start: int

@@ -3,7 +3,8 @@
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from headrace_workers.cache.manager import Allocation, CacheManager
 from headrace_workers.engine.interface import Limits, Load, Output, Request
@@ -17,7 +18,7 @@ _WARY_STEP_TOKENS = 32
 _IDLE_STEP_TOKENS = 512
 
 
-class _Planned(NamedTuple):
+class _Planned(Struct, gc=False):
     sequence: Sequence
     allocation: Allocation
     chunk: Chunk
@@ -92,7 +93,7 @@ class Scheduler:
         sequence = self._sequences.pop(request_id, None)
         if sequence is None:
             return
-        sequence.in_flight = 0
+        sequence.wanted = len(sequence.tokens)  # a draw in flight no longer counts
         if sequence.allocation:
             self._stop(sequence)
         else:
@@ -170,7 +171,7 @@ class Scheduler:
         for sequence in lane.running:
             if draft.tokens >= budget:
                 return
-            drew_its_last = sequence.in_flight and sequence.budget_left == 0
+            drew_its_last = sequence.wanted == sequence.max_length and sequence.in_flight
             if sequence.computed < sequence.wanted and not drew_its_last and self._grow(sequence):
                 self._advance(sequence, budget, draft)
         if len(lane.waiting) > waiting_before:  # it has just preempted, so there is no room
@@ -227,9 +228,11 @@ class Scheduler:
     def _advance(self, sequence: Sequence, budget: int, draft: _Draft) -> None:
         allocation, request, start = sequence.allocation, sequence.request, sequence.computed
         assert allocation
-        end = min(sequence.wanted, start + budget - draft.tokens, *allocation.snapshot_points[:1])
+        end = min(sequence.wanted, start + budget - draft.tokens)
+        if allocation.snapshot_points:
+            end = min(end, allocation.snapshot_points[0])
         catches_up = end == sequence.wanted
-        draws = int(catches_up and sequence.budget_left > 0)
+        draws = 1 if catches_up and end < sequence.max_length else 0
         scored = None
         if sequence.prompt_logprobs is not None:
             scored = sequence.tokens[start + 1 : min(end + 1, len(request.prompt))]
@@ -240,7 +243,7 @@ class Scheduler:
         draft.planned.append(_Planned(sequence, allocation, chunk, catches_up))
         draft.tokens += end - start
         sequence.computed = end
-        sequence.in_flight += draws
+        sequence.wanted += draws
         self._cache.publish(allocation, end)
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -15,7 +15,8 @@ class Sequence:
         self.request = request
         self.tokens = array("i", [*request.prompt, *request.generated])
         self.prefixes = Prefixes(self.tokens, request.cache_salt)
-        self.in_flight = 0  # tokens drawn on the device that the host has not yet read
+        self.max_length = len(request.prompt) + request.max_tokens
+        self.wanted = len(self.tokens)  # those, and any in flight
         self.computed = 0  # tokens that are in the cache, or on their way
         self.allocation: Allocation | None = None  # while it runs
         self.slot = 0  # while it runs
@@ -24,13 +25,9 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
 
     @property
-    def wanted(self) -> int:
-        return len(self.tokens) + self.in_flight
-
-    @property
-    def budget_left(self) -> int:
-        """How many more tokens may be drawn, beyond those in flight."""
-        return len(self.request.prompt) + self.request.max_tokens - self.wanted
+    def in_flight(self) -> int:
+        """Tokens drawn on the device that the host has not yet read."""
+        return self.wanted - len(self.tokens)
 
     @property
     def reusable_tokens(self) -> int:
@@ -51,7 +48,6 @@ class Sequence:
             if output.error:
                 output.finish = "error"
                 break
-            self.in_flight -= 1
             self.tokens.append(token)
             output.tokens.append(token)
             if token in request.end_tokens:
@@ -59,7 +55,7 @@ class Sequence:
                 break
         if request.logprobs is not None and output.tokens:
             output.logprobs = results.logprobs[self.slot][: len(output.tokens)]
-        if not output.finish and len(self.tokens) == len(request.prompt) + request.max_tokens:
+        if not output.finish and len(self.tokens) == self.max_length:
             output.finish = "length"
         return output
 

@@ -72,12 +72,13 @@ def main() -> None:
             line = b'{"custom_id":"0","method":"POST","url":"/v1/chat/completions","body":%b}'
             return partial(run_batch, gateway, line % HOSTILE["invalid parts"].body(times))
 
-        lost = 0
+        lost, longest_stall_s = 0, 0.0
         for kind in sys.argv[1:] or [*HOSTILE, "batch line"]:
             for times in (1, 10):
                 attack = attack_of(kind, times)
                 status, seconds, streams = asyncio.run(beside_bystanders(gateway, attack))
                 intact = sum(stream.intact for stream in streams)
+                longest_stall_s = max(longest_stall_s, *(s.longest_stall_s for s in streams))
                 lost += len(streams) - intact
                 print(
                     f"{kind:22} x{times:<2} {status:6} in {seconds:4.1f} s;  intact "
@@ -88,7 +89,7 @@ def main() -> None:
         dead = sum(process.poll() is not None for process in processes)
         resumed = gateway.metric("headrace_resumed_jobs_total")
         print(f"{dead} processes died, {lost} streams were lost, {resumed:.0f} jobs were resumed")
-    sys.exit(bool(dead or lost))
+    sys.exit(bool(dead or lost or longest_stall_s >= 1))
 
 
 if __name__ == "__main__":

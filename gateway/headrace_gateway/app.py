@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from headrace_gateway.admin import routes as admin
 from headrace_gateway.admin import usage
+from headrace_gateway.admin.adapters import AdapterRequest
 from headrace_gateway.api import (
     batches,
     chat,
@@ -41,6 +42,7 @@ from headrace_gateway.state import Gateway
 _BODIES = (
     *(ChatRequest, CompletionRequest, ResponseRequest, EmbeddingRequest, BatchRequest),
     *(MessagesRequest, CountRequest, RerankRequest, TokenizeRequest, DetokenizeRequest),
+    AdapterRequest,
 )
 
 # These take only the request, so they can skip FastAPI's routers and its injection of arguments.

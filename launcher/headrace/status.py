@@ -40,6 +40,8 @@ def status(url: str, key: str | None, redis_url: str | None, this_host: bool) ->
             )
         idle = "Not loaded: it starts on demand." if model.get("on_demand") else "No workers."
         console.print(table if model["workers"] else f"  {idle}")
+        if model.get("adapters"):
+            console.print(f"  Adapters: {', '.join(model['adapters'])}")
         if model.get("on_demand") and model["error"]:
             console.print(f"  It cannot start: {model['error']}")
         elif model.get("note"):
@@ -47,6 +49,9 @@ def status(url: str, key: str | None, redis_url: str | None, this_host: bool) ->
         for card in model["workers"]:
             if card["error"]:
                 console.print(f"{card['id']} could not start: {card['error']}")
+            for name, adapter in card.get("adapters", {}).items():
+                if adapter["error"]:
+                    console.print(f"{card['id']} could not load {name}: {adapter['error']}")
     ready_hosts = {c["host"] for model in models for c in model["workers"] if c["state"] == "ready"}
     ready_hosts.update(host for model in models for host in model.get("offered_by", ()))
     if this_host and socket.gethostname() not in ready_hosts:
@@ -62,9 +67,8 @@ def _state(card: dict[str, Any]) -> str:
 async def _from_redis(url: str) -> list[dict[str, Any]]:
     async with connect_async(url) as redis:
         pool = Pool(redis)
-        await pool.refresh()
-        # Now it knows the tenants and fingerprints, and can count their queues too.
-        await pool.refresh()
+        for _ in range(3):  # to learn of the adapters, then of the queues, and then count those
+            await pool.refresh()
         return describe_models(pool)
 
 

@@ -7,6 +7,16 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
+
+
+class CardAdapter(Struct, frozen=True):
+    """A LoRA adapter on one worker. While it loads, it has neither a fingerprint nor an error."""
+
+    path: str
+    order: str = ""  # the id of the order that added it, unless a flag did
+    fingerprint: str = ""
+    error: str | None = None
 
 
 class Card(Struct):
@@ -36,6 +46,8 @@ class Card(Struct):
     aliases: list[str] = []  # other names by which clients may ask for its model
     cordoned: bool = False  # it finishes its jobs, takes no new ones, and will exit
     live_s: float = 0.0  # when it last held a job that was no batch line
+    adapters: dict[str, CardAdapter] = {}  # by name
+    adapter_slots: int = 0
 
     @property
     def takes_jobs(self) -> bool:
@@ -44,6 +56,25 @@ class Card(Struct):
     @property
     def cache_used(self) -> float:
         return 1 - self.free_blocks / self.total_blocks if self.total_blocks else 0.0
+
+    @property
+    def served_adapters(self) -> dict[str, str]:
+        """The fingerprints of those that are loaded, by name."""
+        return {name: own.fingerprint for name, own in self.adapters.items() if own.fingerprint}
+
+    def can_resume_for(self, other: "Card") -> bool:
+        has_adapters = self.served_adapters.items() >= other.served_adapters.items()
+        return self.fingerprint == other.fingerprint and has_adapters
+
+    def for_adapter(self, name: str) -> "Card":
+        """The same worker, as one that serves this adapter as its model."""
+        own = self.adapters[name]
+        card = replace(self, model=name, aliases=[], adapters={}, fingerprint=own.fingerprint)
+        if own.error:
+            card.state, card.error = "failed", own.error
+        elif self.state == "ready" and not own.fingerprint:
+            card.state = "starting"
+        return card
 
     def expired(self, now_s: float) -> bool:
         return now_s - self.written_s > (300 if self.state == "failed" else 3)

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -22,7 +22,7 @@ _CLAIM_BYTES = 8 << 10  # of prompts in one claim, which the next tenant must wa
 _BYTES_A_TOKEN = 4  # a prompt is charged for before it has been tokenized
 _DEFERENCE_S = 0.02
 _POLL_S = 0.002
-_TENANTS_EVERY_S = 0.05
+_LOOK_EVERY_S = 0.05
 _ACTIVE_S = 60
 
 # At a soft limit a lane is passed over. At a hard one its reserved jobs are handed back too.
@@ -74,19 +74,43 @@ class Taker(Protocol):
         """Must not block."""
 
 
+class _Queue(NamedTuple):
+    key: str
+    model: str  # the name that its jobs asked for, which may be an adapter's
+    adapter: str  # that adapter's fingerprint
+    lane: str = ""  # the tenant's lane that it counts as, unless it is resumed or reserved
+
+
+class _Queues:
+    """Those that one worker takes from: its model's, and each of its adapters'."""
+
+    def __init__(self, card: Card, tenants: Mapping[str, list[str]]) -> None:
+        """`tenants` has the named keys of the model, and of each adapter."""
+        self.reserved: list[_Queue] = []
+        self.resumed: dict[bool, list[_Queue]] = {False: [], True: []}  # by whether they are idle
+        self.lanes: dict[bool, list[_Queue]] = {False: [], True: []}
+        for model, adapter in {card.model: "", **card.served_adapters}.items():
+            self.reserved.append(_Queue(keys.reserved(model, card.id), model, adapter))
+            # A job that was begun by a worker of the first release is known by its weights alone.
+            marks = [adapter] if adapter else [card.fingerprint, card.weights_fingerprint]
+            for idle in (False, True):
+                for mark in filter(None, marks):
+                    key = keys.resumed(model, mark, idle)
+                    self.resumed[idle].append(_Queue(key, model, adapter))
+                for tenant in ("", *tenants.get(model, ())):
+                    key, lane = keys.lane(model, tenant, idle), keys.lane(card.model, tenant, idle)
+                    self.lanes[idle].append(_Queue(key, model, adapter, lane))
+
+
 class Claimer:
-    def __init__(self, link: WorkerLink, card: Card, taker: Taker) -> None:
-        self._link, self._taker, self._model = link, taker, card.model
-        self._fingerprint, self._cordoned = card.fingerprint, False
+    def __init__(self, link: WorkerLink, describe: Callable[[], Card], taker: Taker) -> None:
+        self._link, self._describe, self._taker = link, describe, taker
+        self._card, self._cordoned = describe(), False
         self._redis = connect(link.url)
-        self._own = keys.reserved(card.model, card.id)
-        # A job that was begun by a worker of the first release is known by its weights alone.
-        marks = [mark for mark in (card.fingerprint, card.weights_fingerprint) if mark]
-        self._resumed = {
-            idle: [keys.resumed(card.model, mark, idle) for mark in marks] for idle in (False, True)
-        }
+        self._queues, self._looked_s = _Queues(self._card, {}), 0.0
         self._shares = {idle: Shares() for idle in (False, True)}
-        self._tenants, self._tenants_read_s = [""], 0.0
+        self._claimed_s: dict[str, float] = {}  # when each lane's queue last gave a job
+        self._named_tenants = 0
         self._default_active_until_s = 0.0  # the default key is never listed in Redis
         self._stopping, self._stopped = threading.Event(), threading.Event()
 
@@ -111,18 +135,14 @@ class Claimer:
     def cordon(self) -> None:
         self._cordoned = True
         with suppress(*REDIS_ERRORS):
-            self._wake()
+            self._link.wake_claimer()
 
     def stop(self) -> None:
         """Returns once no pop is waiting, lest it take a job that this worker hands back."""
         self._stopping.set()
         with suppress(*REDIS_ERRORS):
-            self._wake()
+            self._link.wake_claimer()
             self._stopped.wait(timeout=3)
-
-    def _wake(self) -> None:
-        pipe: Any = self._redis.pipeline()
-        pipe.zadd(self._own, {keys.WAKE: 0}).pexpire(self._own, 1000).execute()
 
     def _share_out(self, attempts: list[Attempt], loads: Mapping[str, LaneLoad]) -> None:
         """A reservation passes the lanes. One that is handed back waits in its own instead."""
@@ -135,14 +155,15 @@ class Claimer:
                 self._taker.take(attempt)
 
     def _claim(self, appetite: Appetite) -> list[Attempt]:
-        if appetite.live <= 0 or (self._cordoned and self._link.has_twin(self._fingerprint)):
+        if appetite.live <= 0 or (self._cordoned and self._link.has_twin(self._card)):
             time.sleep(_POLL_S)
             return []
+        if time.monotonic() - self._looked_s > _LOOK_EVERY_S:
+            self._look_around()
+        resumed, reserved = self._queues.resumed, self._queues.reserved
         if self._cordoned:  # the last of its kind finishes what the others have handed back
-            idle = self._resumed[True] if appetite.idle > 0 else []
-            return self._poll(self._resumed[False] + idle, appetite)
-        if time.monotonic() - self._tenants_read_s > _TENANTS_EVERY_S:
-            self._read_tenants()
+            idle = resumed[True] if appetite.idle > 0 else []
+            return self._poll(resumed[False] + idle, appetite)
         loads, in_bulk = appetite.loads, self._bulk_room(appetite.live) > 0
         throttled = {lane for lane, load in loads.items() if load.at_soft_limit(in_bulk)}
         lanes = self._lanes(False, throttled)
@@ -152,11 +173,11 @@ class Claimer:
         load = len(self._link.attempts)
         if load > load_bound([load, *(peer.jobs for peer in self._link.peers)]):
             # The others get the first pick. Should they be full or dead, this one still serves.
-            attempts = self._pop([self._own], appetite, _DEFERENCE_S)
-            return attempts or self._pop(self._resumed[False] + lanes, appetite, _DEFERENCE_S)
-        queues = [*self._resumed[False], self._own, *lanes]
+            attempts = self._pop(reserved, appetite, _DEFERENCE_S)
+            return attempts or self._pop(resumed[False] + lanes, appetite, _DEFERENCE_S)
+        queues = resumed[False] + reserved + lanes
         if appetite.idle > 0:
-            queues += self._resumed[True] + self._lanes(True, throttled)
+            queues += resumed[True] + self._lanes(True, throttled)
         if throttled:  # that will soon change, and Redis times short waits coarsely
             return self._poll(queues, appetite)
         return self._pop(queues, appetite, 1 if appetite.idle > 0 else _DEFERENCE_S)
@@ -165,7 +186,7 @@ class Claimer:
     def _is_contended(self) -> bool:
         """Whether several keys have had jobs lately."""
         default_is_active = time.monotonic() < self._default_active_until_s
-        return len(self._tenants[1:]) + default_is_active > 1
+        return self._named_tenants + default_is_active > 1
 
     def _bulk_room(self, room: int) -> int:
         """How many jobs may be claimed whatever their size.
@@ -174,49 +195,64 @@ class Claimer:
         """
         return 0 if self._is_contended else room - 1
 
-    def _read_tenants(self) -> None:
-        listed: Any = self._redis.zrange(keys.tenants(self._model), 0, -1)
-        self._tenants = ["", *(tenant.decode() for tenant in listed)]
-        self._tenants_read_s = time.monotonic()
+    def _look_around(self) -> None:
+        """Learns of new tenants, and of adapters that have come or gone."""
+        card = self._card = self._describe()
+        models = [card.model, *card.served_adapters]
+        pipe: Any = self._redis.pipeline(transaction=False)
+        for model in models:
+            pipe.zrange(keys.tenants(model), 0, -1)
+        tenants = {
+            model: [tenant.decode() for tenant in listed]
+            for model, listed in zip(models, pipe.execute(), strict=True)
+        }
+        self._named_tenants = len(set[str]().union(*tenants.values()))
+        self._queues, self._looked_s = _Queues(card, tenants), time.monotonic()
+        lanes = self._queues.lanes[False] + self._queues.lanes[True]
+        self._claimed_s = {queue.key: self._claimed_s.get(queue.key, 0.0) for queue in lanes}
 
-    def _lanes(self, idle: bool, throttled: Collection[str]) -> list[str]:
+    def _lanes(self, idle: bool, throttled: Collection[str]) -> list[_Queue]:
+        """A tenant has one share, in which its queues for the model and the adapters take turns."""
         shares = self._shares[idle]
         shares.settle({attempt.account for attempt in list(self._link.attempts.values())})
-        lanes = (keys.lane(self._model, tenant, idle) for tenant in self._tenants)
-        return shares.in_turn(lane for lane in lanes if lane not in throttled)
+        queues = [queue for queue in self._queues.lanes[idle] if queue.lane not in throttled]
+        turns = shares.in_turn(dict.fromkeys(queue.lane for queue in queues))
+        places = {lane: place for place, lane in enumerate(turns)}
+        return sorted(queues, key=lambda queue: (places[queue.lane], self._claimed_s[queue.key]))
 
-    def _poll(self, queues: list[str], appetite: Appetite) -> list[Attempt]:
-        if queues and self._redis.exists(*queues):
+    def _poll(self, queues: list[_Queue], appetite: Appetite) -> list[Attempt]:
+        if queues and self._redis.exists(*(queue.key for queue in queues)):
             return self._pop(queues, appetite, _DEFERENCE_S)
         time.sleep(_POLL_S)
         return []
 
-    def _pop(self, queues: list[str], appetite: Appetite, wait_s: float) -> list[Attempt]:
+    def _pop(self, queues: list[_Queue], appetite: Appetite, wait_s: float) -> list[Attempt]:
         """Jobs from the first of the queues that has any."""
-        popped: Any = self._redis.bzpopmin(queues, wait_s)
+        by_key = {queue.key: queue for queue in queues}
+        popped: Any = self._redis.bzpopmin(list(by_key), wait_s)
         if not popped:
             return []
-        queue, first = popped[0].decode(), popped[1].decode()
+        queue, first = by_key[popped[0].decode()], popped[1].decode()
         attempts, left = self._fetch(queue, [first])
         if attempts and left:
             room = appetite.idle if attempts[0].job.idle else appetite.live
             turn = min(room, _CLAIM_BYTES // attempts[0].size)
             more = max(turn, self._bulk_room(room)) - 1
             if more > 0:
-                rest: Any = self._redis.zpopmin(queue, more)
+                rest: Any = self._redis.zpopmin(queue.key, more)
                 others, left = self._fetch(queue, [member.decode() for member, _ in rest])
                 attempts += others
         self._charge(queue, attempts, drained=not left)
         return attempts
 
-    def _fetch(self, queue: str, members: list[str]) -> tuple[list[Attempt], int]:
+    def _fetch(self, queue: _Queue, members: list[str]) -> tuple[list[Attempt], int]:
         """The members' jobs, and how many are left in their queue."""
         if keys.WAKE in members:
-            self._tenants_read_s = 0.0
+            self._looked_s = 0.0
         pipe: Any = self._redis.pipeline(transaction=False)
         for member in members:
-            pipe.getdel(keys.payload(self._model, member))
-        *stored, left = pipe.zcard(queue).execute()
+            pipe.getdel(keys.payload(queue.model, member))
+        *stored, left = pipe.zcard(queue.key).execute()
 
         attempts: list[Attempt] = []
         fetched: dict[str, Any] = {}  # parts, by key
@@ -231,15 +267,17 @@ class Claimer:
                 if all(parts.values()):  # else its gateway will miss the job, and store it again
                     job = payloads.unpack(payload, parts)
                     size = len(payload) + len(parts.get("prompt", b""))
-                    lane = keys.lane(self._model, job.tenant, job.idle)
-                    attempts.append(Attempt(member, job, lane, size, queue == self._own))
+                    lane = keys.lane(self._card.model, job.tenant, job.idle)
+                    is_reserved = queue in self._queues.reserved
+                    attempts.append(Attempt(member, job, lane, size, is_reserved, queue.adapter))
             except msgspec.DecodeError as error:
                 log.warning("Job %s cannot be read (%s). Is its gateway newer?", member, error)
         return attempts, left
 
-    def _charge(self, queue: str, attempts: list[Attempt], drained: bool) -> None:
-        if attempts and attempts[0].lane == queue:
-            self._shares[attempts[0].job.idle].served(queue, drained)
+    def _charge(self, queue: _Queue, attempts: list[Attempt], drained: bool) -> None:
+        if attempts and queue.lane:
+            self._shares[attempts[0].job.idle].served(queue.lane, drained)
+            self._claimed_s[queue.key] = time.monotonic()
         for attempt in attempts:
             if not attempt.job.tenant:
                 self._default_active_until_s = time.monotonic() + _ACTIVE_S

@@ -145,7 +145,7 @@ class Dispatcher:
 
     def _reserve(self, flight: Flight, affinity: bytes) -> str | None:
         """A reserved job goes before all lanes, so a tenant with a backlog gets no reservation."""
-        served = self.pool.models.get(flight.model)
+        served = self.pool.find(flight.model)
         if not served or flight.job.idle or served.depths.get(flight.lane):
             return None
         card = flight.counted_on = served.worker_for(affinity)
@@ -309,7 +309,7 @@ class Dispatcher:
 
     def _enforce_deadlines(self, now_s: float) -> None:
         limit_s, outage = self._queue_timeout_s, self.outage.trouble
-        failures = {name: model.failure for name, model in self.pool.models.items()}
+        failures = {model.name: model.failure for model in self.pool.served}
         for flight in list(self._flights.values()):
             failure = failures.get(flight.model)
             if outage and now_s - flight.heard_s > limit_s:

@@ -10,6 +10,10 @@ def cards(model: str) -> str:
     return f"hr1:{{{model}}}:workers"
 
 
+def adapter_orders(model: str) -> str:
+    return f"hr1:{{{model}}}:adapters"
+
+
 def wanted(model: str) -> str:
     return f"hr1:{{{model}}}:wanted"
 

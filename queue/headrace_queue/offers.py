@@ -16,6 +16,7 @@ class Offer(Struct):
     error: str | None = None  # why it could not start, until it may be tried again
     written_s: float = 0.0  # by Redis's clock
     note: str = ""  # what comes before a worker, such as a download, or how the last try ended
+    adapters: list[str] = []  # the names of those that its flags give
 
     def expired(self, now_s: float) -> bool:
         return now_s - self.written_s > 3

@@ -28,5 +28,6 @@ async def claim_start(redis: Redis, model: str) -> bool:
 
 async def retire(redis: Redis, model: str) -> None:
     """Makes every gateway forget a model that has no worker."""
-    await redis.delete(keys.cards(model))  # of workers that could not start
+    # The cards are those of workers that could not start.
+    await redis.delete(keys.cards(model), keys.adapter_orders(model))
     await redis.set(keys.retired(model), "1", px=_RETIRED_MS)

@@ -154,9 +154,10 @@ class Outbox:
 
     def _announce_tenant(self, model: str, added: object) -> None:
         """Workers wait only on the lanes that they know of, so a new one must wake them."""
-        if added != 1 or model not in self._pool.models:
+        served = self._pool.find(model)
+        if added != 1 or served is None:
             return
-        for card in self._pool.models[model].ready:
+        for card in served.ready:
             queue = keys.reserved(model, card.id)
             wake = [("ZADD", queue, 0, keys.WAKE), ("PEXPIRE", queue, _RESERVED_TTL_MS)]
             self._trip().commands += wake

@@ -1,14 +1,16 @@
 """A gateway's view of the workers and queues, refreshed from Redis."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
+from msgspec.structs import replace
 from redis.asyncio import Redis
 
 from headrace_queue import keys
+from headrace_queue.adapters import AdapterOrder, read_adapter_orders
 from headrace_queue.cards import Card, load_bound, read_cards
 from headrace_queue.offers import Offer, read_offers
 
@@ -19,6 +21,9 @@ _TENANT_LIFE_S = 60.0  # after its last job, so that workers wait only on lanes 
 
 @dataclass
 class ServedModel:
+    """A LoRA adapter is one too. It has its own queues, and those of its base's workers that hold
+    it."""
+
     name: str
     remembered: bool = False  # so that an empty pool is a wait and no 404
     first_seen_s: float = field(default_factory=time.time)
@@ -29,14 +34,20 @@ class ServedModel:
     last_ready_s: float = 0.0
     tenants: list[str] = field(default_factory=list)  # those with names
     depths: dict[str, int] = field(default_factory=dict)  # by queue
+    base: str | None = None  # if it is an adapter
+    adapters: dict[str, "ServedModel"] = field(default_factory=dict)
+
+    @property
+    def with_adapters(self) -> list["ServedModel"]:
+        return [self, *self.adapters.values()]
 
     @property
     def queued(self) -> int:
-        return sum(self.depths.get(queue, 0) for queue in self.queues(idle=False))
+        return self._depth(idle=False)
 
     @property
     def queued_idle(self) -> int:
-        return sum(self.depths.get(queue, 0) for queue in self.queues(idle=True))
+        return self._depth(idle=True)
 
     @property
     def ready(self) -> list[Card]:
@@ -81,6 +92,26 @@ class ServedModel:
             self.fingerprints.add(card.fingerprint)
             self.last_ready_s = max(self.last_ready_s, card.written_s)
 
+    def update_adapters(self, orders: Mapping[str, AdapterOrder], now_s: float) -> set[str]:
+        """Follows `update`. Returns the names of those that were removed, and are gone."""
+        added = {name for name, order in orders.items() if order.path}
+        sources: list[Card | Offer] = [*self.running, *self.offers]
+        present = added.union(*(source.adapters for source in sources))
+        removed = orders.keys() - present
+        self.adapters = {
+            name: self.adapters.get(name) or ServedModel(name, base=self.name)
+            for name in (present | self.adapters.keys()) - removed
+        }
+        for name, adapter in self.adapters.items():
+            cards = [card.for_adapter(name) for card in self.cards if name in card.adapters]
+            offers = [
+                replace(offer, model=name, aliases=[])
+                for offer in self.offers
+                if name in offer.adapters or name in added
+            ]
+            adapter.update(cards, offers, now_s)
+        return removed
+
     def queues(self, idle: bool) -> list[str]:
         lanes = [keys.lane(self.name, tenant, idle) for tenant in ("", *self.tenants)]
         return lanes + [keys.resumed(self.name, mark, idle) for mark in sorted(self.fingerprints)]
@@ -97,6 +128,10 @@ class ServedModel:
                 return card
         return None
 
+    def _depth(self, idle: bool) -> int:
+        """Its adapters' jobs count too, since they wait for the same workers."""
+        return sum(m.depths.get(queue, 0) for m in self.with_adapters for queue in m.queues(idle))
+
 
 class Pool:
     def __init__(self, redis: Redis, expected_models: Iterable[str] = ()) -> None:
@@ -110,15 +145,23 @@ class Pool:
         """Redis's clock."""
         return time.monotonic() + self._clock_offset_s
 
+    @property
+    def served(self) -> list[ServedModel]:
+        """The models, and their adapters."""
+        return [each for model in self.models.values() for each in model.with_adapters]
+
     def find(self, name: str) -> ServedModel | None:
-        """By its own name, or else by an alias."""
+        """A model by its own name; or else an adapter, or a model by an alias."""
         if name in self.models:
             return self.models[name]
+        for model in self.models.values():
+            if name in model.adapters:
+                return model.adapters[name]
         return next((model for model in self.models.values() if name in model.aliases), None)
 
     @property
     def names(self) -> list[str]:
-        return sorted({name for m in self.models.values() for name in (m.name, *m.aliases)})
+        return sorted({name for m in self.served for name in (m.name, *m.aliases)})
 
     async def refresh(self) -> None:
         pipe: Any = self._redis.pipeline(transaction=False)
@@ -126,32 +169,40 @@ class Pool:
         listed, offers = {name.decode() for name in members}, list(read_offers(stored_offers))
         names = listed | set(self.models) | {offer.model for offer in offers}
         models = [self.models.get(name) or ServedModel(name) for name in names]
-        queues = {m.name: m.queues(idle=False) + m.queues(idle=True) for m in models}
+        served = [each for model in models for each in model.with_adapters]
+        queues = [m.queues(idle=False) + m.queues(idle=True) for m in served]
         pipe.time()
-        for model in models:
-            pipe.hgetall(keys.cards(model.name)).zrange(keys.tenants(model.name), 0, -1)
+        for model, own_queues in zip(served, queues, strict=True):
+            pipe.zrange(keys.tenants(model.name), 0, -1)
             pipe.zrange(keys.fingerprints(model.name), 0, -1)
-            pipe.exists(keys.retired(model.name))
-            for queue in queues[model.name]:
+            for queue in own_queues:
                 pipe.zcard(queue)
+        for model in models:
+            pipe.hgetall(keys.cards(model.name)).hgetall(keys.adapter_orders(model.name))
+            pipe.exists(keys.retired(model.name))
         replies = iter(await pipe.execute())
         seconds, microseconds = next(replies)
         now_s = seconds + microseconds / 1e6
         self._clock_offset_s = now_s - time.monotonic()
 
-        for model in models:
-            cards = list(read_cards(next(replies)))
+        for model, own_queues in zip(served, queues, strict=True):
             model.tenants = [tenant.decode() for tenant in next(replies)]
             model.fingerprints.update(mark.decode() for mark in next(replies))
+            model.depths = {queue: next(replies) for queue in own_queues}
+        removed_adapters: set[str] = set()
+        for model in models:
+            cards, orders = list(read_cards(next(replies))), read_adapter_orders(next(replies))
             is_retired = next(replies)
-            model.depths = {queue: next(replies) for queue in queues[model.name]}
             model.update(cards, offers, now_s)
+            removed_adapters |= model.update_adapters(orders, now_s)
+            if done := [name for name, order in orders.items() if order.expired(now_s)]:
+                pipe.hdel(keys.adapter_orders(model.name), *done)
             if model.cards or model.offers:
                 self.retired.discard(model.name)
                 if is_retired:  # it has come back
                     pipe.delete(keys.retired(model.name))
             elif is_retired:
-                self.retired.add(model.name)
+                self.retired.update(each.name for each in model.with_adapters)
             if dead := [card.id for card in cards if card.expired(now_s)]:
                 pipe.hdel(keys.cards(model.name), *dead)
             if not model.cards and model.name in listed:
@@ -161,10 +212,11 @@ class Pool:
         self.models = {
             m.name: m for m in models if (m.remembered or m.cards) and m.name not in self.retired
         }
+        self.retired = (self.retired | removed_adapters) - {each.name for each in self.served}
         await pipe.execute()
         if now_s - self._swept_s > _SWEEP_EVERY_S:
             self._swept_s = now_s
-            for model in self.models.values():
+            for model in self.served:
                 await self._sweep(model)
                 await self._retire_tenants(model, now_s)
 

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from headrace_queue import keys
+from headrace_queue.adapters import AdapterOrder, read_adapter_orders
 from headrace_queue.bulk import BulkQueue
 from headrace_queue.cards import Card, read_cards
 from headrace_queue.connection import REDIS_ERRORS, connect
@@ -48,6 +49,7 @@ class Attempt:
     lane: str
     size: int  # of its payload and its prompt, in bytes
     reserved: bool = False  # for this worker, so that it did not wait in its lane
+    adapter: str = ""  # the fingerprint of the adapter in whose queue it waited
     account: Account | None = None
     virtual_time: float = 0.0  # its lane's, when it was claimed
     next_number: int = 0
@@ -75,6 +77,7 @@ class WorkerLink:
         self.url = url
         self.attempts: dict[str, Attempt] = {}
         self.peers: list[Card] = []  # the other workers that take jobs for this model
+        self.adapter_orders: dict[str, AdapterOrder] = {}  # by name; read with each card
         self.outage = Outage()
         self._describe, self._on_release, self._on_order = describe, on_release, on_order
         self._redis = connect(url)
@@ -84,6 +87,7 @@ class WorkerLink:
         self._bulk: BulkQueue[Attempt] = BulkQueue()
         self._unheard_since: dict[str, float] = {}
         self._clock_offset_s: float | None = None
+        self._started_s = time.monotonic()
         self._live_s = 0.0
         self._card_lock = threading.Lock()
         self._closed = False
@@ -120,9 +124,16 @@ class WorkerLink:
             if not self._closed:
                 self._write_card(self._describe())
 
-    def has_twin(self, fingerprint: str) -> bool:
+    def has_twin(self, card: Card) -> bool:
         """Whether another worker would resume the jobs that this one has begun."""
-        return any(peer.fingerprint == fingerprint for peer in self.peers)
+        return any(peer.can_resume_for(card) for peer in self.peers)
+
+    def wake_claimer(self) -> None:
+        """Ends its wait, so that it looks at this worker's card and at the tenants again."""
+        card = self._describe()
+        queue = keys.reserved(card.model, card.id)
+        pipe: Any = self._redis.pipeline()
+        pipe.zadd(queue, {keys.WAKE: 0}).pexpire(queue, 1000).execute()
 
     def close(self, last_card: Card | None = None) -> None:
         """Withdraws the card, or leaves a last one that says why the worker could not start."""
@@ -265,13 +276,20 @@ class WorkerLink:
         pipe: Any = self._redis.pipeline(transaction=False)
         pipe.hset(keys.cards(card.model), card.id, msgspec.msgpack.encode(card))
         pipe.sadd(keys.MODELS, card.model)
-        *_, stored, clock = pipe.hgetall(keys.cards(card.model)).time().execute()
+        pipe.hgetall(keys.cards(card.model)).hgetall(keys.adapter_orders(card.model))
+        *_, stored, stored_orders, clock = pipe.time().execute()
         self._set_clock(clock)
         self.peers = [
             peer
             for peer in read_cards(stored)
             if peer.id != card.id and peer.takes_jobs and not peer.expired(card.written_s)
         ]
+        # A removal from before this worker started does not overrule its flags.
+        self.adapter_orders = {
+            name: order
+            for name, order in read_adapter_orders(stored_orders).items()
+            if order.path or order.written_s > self._started_s + offset_s
+        }
 
     def _set_clock(self, clock: Any) -> None:
         self._clock_offset_s = clock[0] + clock[1] / 1e6 - time.monotonic()

@@ -107,8 +107,8 @@ class Worker:
         if settings.finish_timeout_s and not self._cordoned and self._serve_while_pool_stops():
             return
         self._cordon(self._claimer)
-        fingerprint = self._card().fingerprint
-        self._finish_jobs(deadline_s, unless=lambda: self._link.has_twin(fingerprint))
+        card = self._card()
+        self._finish_jobs(deadline_s, unless=lambda: self._link.has_twin(card))
 
     def _cordon(self, claimer: Claimer) -> None:
         """The card is written before the peers' are read. So of two workers that stop at once, at
@@ -175,7 +175,7 @@ class Worker:
         started_s = time.monotonic()
         with _lasting_objects():
             self._service = self._start(self._settings, self._phases, self._link)
-        self._claimer = Claimer(self._link, self._card(), self._service)
+        self._claimer = Claimer(self._link, self._card, self._service)
         self._spawn(self._claimer.run)
         log.info(
             "Worker %s serves %s, after %.1f s.",

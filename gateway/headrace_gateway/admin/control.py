@@ -82,7 +82,11 @@ async def _tell(request: Request, worker: str, order: Drain | Cordon) -> None:
 async def _latest(gateway: Gateway, name: str) -> ServedModel:
     await gateway.await_redis()
     await gateway.dispatcher.fresh_view()
-    return await gateway.find_model(name, ADMIN)
+    model = await gateway.find_model(name, ADMIN)
+    if model.base:
+        message = f"{name} is an adapter of {model.base}. Name that, or use /admin/adapters."
+        raise ApiError(409, message, "name", "is_adapter")
+    return model
 
 
 async def _offered(gateway: Gateway, name: str) -> ServedModel:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec import to_builtins
 
 from headrace_queue.pool import Pool
 
@@ -18,7 +18,8 @@ def describe_models(pool: Pool) -> list[dict[str, Any]]:
             "offered_by": sorted({offer.host for offer in model.offers}),
             "error": model.failure,
             "note": model.note,
-            "workers": [asdict(card) | {"cache_used": card.cache_used} for card in model.cards],
+            "adapters": sorted(model.adapters),
+            "workers": [to_builtins(c) | {"cache_used": c.cache_used} for c in model.cards],
         }
         for name, model in sorted(pool.models.items())
     ]

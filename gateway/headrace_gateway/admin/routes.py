@@ -1,13 +1,14 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from headrace_gateway.admin import control, page
+from headrace_gateway.admin import adapters, control, page
 from headrace_gateway.admin.health import describe_models
 from headrace_gateway.errors import ApiError, json_response, redis_trouble
 from headrace_gateway.state import Gateway
 
 router = APIRouter()
 router.include_router(control.router)
+router.include_router(adapters.router)
 
 
 @router.get("/health")

@@ -26,4 +26,5 @@ def _described(name: str, model: ServedModel) -> Model:
         created=int(model.first_seen_s),
         owned_by="headrace",
         max_model_len=min((card.max_total_tokens for card in model.ready), default=None),
+        parent=model.base,
     )

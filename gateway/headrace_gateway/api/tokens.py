@@ -35,7 +35,9 @@ async def detokenize(request: Request) -> Reply:
 def _reply(plan: Plan, request: Request) -> Reply:
     if plan.order.model:
         return Reply(plan)
-    served = {model.name for model in Gateway.of(request).models_for(caller_of(request)).values()}
+    usable = Gateway.of(request).models_for(caller_of(request))
+    # An adapter has its base's tokenizer, so the two leave no doubt.
+    served = {model.name for model in usable.values() if model.base not in usable}
     if len(served) != 1:
         message = f"model is required, since this key may use {len(served)} of the served models."
         raise ApiError(400, message, "model", "missing_required_parameter")

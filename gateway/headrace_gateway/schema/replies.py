@@ -85,6 +85,7 @@ class Model(BaseModel):
     created: int
     owned_by: str
     max_model_len: int | None
+    parent: str | None  # of a LoRA adapter, its base
 
 
 class ModelList(BaseModel):

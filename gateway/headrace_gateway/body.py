@@ -33,22 +33,13 @@ async def read_body(request: Request, parse: Callable[[bytes], T]) -> T:
 @asynccontextmanager
 async def whole_body(request: Request) -> AsyncIterator[bytes]:
     """Until the block ends, the body counts towards what its key may have arriving."""
-    arriving, owner = Gateway.of(request).arriving_bytes, owner_of(request)
     chunks: list[bytes] = []
-    try:
+    with Gateway.of(request).arriving.counting(owner_of(request)) as count:
         async for chunk in capped(request, "The body", limits.BODY_BYTES).stream():
             chunks.append(chunk)
-            arriving[owner] += len(chunk)
-            if arriving[owner] > limits.ARRIVING_BYTES:
-                message = (
-                    f"This key is sending over {limits.ARRIVING_BYTES:,} bytes of requests at "
-                    "once. Try again shortly."
-                )
-                raise ApiError(429, message, code="rate_limit_exceeded")
+            count(len(chunk))
         chunks = [b"".join(chunks)]
         yield chunks[0]
-    finally:
-        arriving[owner] -= sum(map(len, chunks))
 
 
 def validated(model: type[Model], raw: bytes) -> Model:

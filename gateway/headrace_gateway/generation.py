@@ -19,7 +19,7 @@ from headrace_gateway.keyfile import Caller
 from headrace_gateway.state import Gateway
 from headrace_queue.dispatcher import MOST_WAITING_BYTES
 from headrace_queue.flight import Flight, Resumption
-from headrace_queue.jobs import Job, Prompt, Settings
+from headrace_queue.jobs import Image, Job, Prompt, Settings, images_of
 from headrace_queue.messages import Accepted, CallDelta, Extras, Logprob, Refused, Tokens
 from headrace_queue.storage.usage import Use
 
@@ -42,6 +42,9 @@ class Order:
     created: int = field(default_factory=lambda: int(time.time()))
 
     def __post_init__(self) -> None:
+        self.check_size()
+
+    def check_size(self) -> None:
         if self.n > 1 and self.n * len(msgspec.msgpack.encode(self.prompts)) > limits.QUEUED_BYTES:
             message = (
                 f"The prompt times n of {self.n} is over {limits.QUEUED_BYTES:,} bytes. Lower n."
@@ -51,6 +54,10 @@ class Order:
     @property
     def jobs(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for prompt in self.prompts for image in images_of(prompt)]
 
 
 def affinity_of(start: object) -> bytes:

@@ -1,9 +1,9 @@
 """The most that one request may ask. Each is above real use; docs/api.md states them."""
 
-BODY_BYTES = 16 << 20
+BODY_BYTES = 32 << 20
 BODY_SILENCE_S = 30  # the longest that a client may pause while it sends
 BODY_BYTES_A_SECOND = 1024  # the least mean rate, beyond that first pause
-ARRIVING_BYTES = 256 << 20  # of one key's bodies that a gateway is still reading
+ARRIVING_BYTES = 256 << 20  # of one key's bodies and images that a gateway is still reading
 HEAD_BYTES = 64 << 10
 HEAD_S = 30
 NESTING = 64
@@ -33,6 +33,11 @@ ALTERNATIVES = 20
 LOGPROBS = 1 << 21  # that a gateway holds for one reply, alternatives included
 TOOLS = 128
 INCLUDES = 64
+IMAGES = 100
+IMAGE_BYTES = 24 << 20  # of all of a request's images, which in base64 would fill a body
+URL_CHARACTERS = 8192  # of one that is fetched
+FETCH_S = 10  # for all of a request's URLs
+REDIRECTS = 3
 
 UNREAD_ENTRIES = 4096  # that may pile up behind a client which has stopped reading
 

@@ -13,6 +13,7 @@ from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from headrace_gateway.errors import ApiError, json_response
+from headrace_gateway.fetching import fetch_images
 from headrace_gateway.generation import Generation, Order, Usage
 from headrace_gateway.keyfile import Caller
 from headrace_gateway.state import Gateway
@@ -74,6 +75,7 @@ class Reply(Response):
                     await gateway.find_model(self._order.model, caller)
                     await gateway.await_redis()
                     await admit(gateway, caller, scope, scope["state"]["request_id"])
+                    await fetch_images(self._order, gateway, caller.name)
                     response = await self._generate(
                         gateway, scope, send, partial(abandon, "slow_client")
                     )

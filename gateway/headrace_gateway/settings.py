@@ -16,6 +16,7 @@ class GatewaySettings:
     admin_key: str | None = None
     models: tuple[str, ...] = ()  # served even before a worker has been seen
     cors_origins: tuple[str, ...] = ()
+    media_domains: tuple[str, ...] = ()  # the hosts from which images may be fetched
     queue_timeout_s: float = 120
     max_queued: int = 4096  # for each key
     drain_timeout_s: float = 600

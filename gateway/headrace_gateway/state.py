@@ -1,7 +1,6 @@
 """All that a gateway process holds. None of it outlives the requests in progress."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -9,6 +8,7 @@ from fastapi import Request
 
 from headrace_gateway.access import Access
 from headrace_gateway.admin.metrics import Metrics
+from headrace_gateway.arriving import Arriving
 from headrace_gateway.bookkeeping import keeping_books
 from headrace_gateway.errors import ApiError, redis_trouble
 from headrace_gateway.keyfile import Caller
@@ -44,7 +44,7 @@ class Gateway:
         self.metrics = Metrics(self.dispatcher, self.storage)
         self.ledger = Ledger(self.storage.redis)
         self.parsers = Parsers()
-        self.arriving_bytes: Counter[str] = Counter()  # by owner
+        self.arriving = Arriving()
         self.new_batch = asyncio.Event()
         self.draining = False
         self.open_requests = 0

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from headrace.options import LogFlags, WorkerFlags, with_flag_groups
+from headrace.options import LogFlags, MediaDomains, WorkerFlags, with_flag_groups
 from headrace.process import command
 
 app = typer.Typer()
@@ -86,6 +86,7 @@ def run_batch(
     output_file: Annotated[
         Path, typer.Option("--output-file", "-o", help="Results. Any already there are kept.")
     ],
+    allowed_media_domains: MediaDomains = None,
     worker: WorkerFlags,
     logs: LogFlags,
 ) -> None:
@@ -96,7 +97,7 @@ def run_batch(
     with command("batch", logs.log_json, logs.debug):
         from headrace.batch.run import run_batch
 
-        run_batch(model, input_file, output_file, worker, logs)
+        run_batch(model, input_file, output_file, tuple(allowed_media_domains or ()), worker, logs)
 
 
 @app.command(context_settings=OWN_VARIABLES)

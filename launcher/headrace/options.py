@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
@@ -33,6 +34,19 @@ def _json_object(given: str) -> str:
     return given
 
 
+def _hosts(given: list[str] | None) -> list[str] | None:
+    hosts = " ".join(given or ()).lower().replace(",", " ").split()
+    for host in hosts:
+        if re.search(r"[/*@]|^[^:]*:\d+$", host):
+            raise BadParameter(f"{host} is not a host. Give whole names, such as cdn.example.com.")
+    return hosts or None
+
+
+MediaDomains = Annotated[
+    list[str] | None, _flag("A host from which images may be fetched. Repeatable.", callback=_hosts)
+]
+
+
 @dataclass(frozen=True)
 class GatewayFlags:
     host: Annotated[str, _flag("The address to listen on.")] = "127.0.0.1"
@@ -48,6 +62,7 @@ class GatewayFlags:
     cors_origins: Annotated[
         str, _flag("Origins whose pages may call the API, with commas between.")
     ] = ""
+    allowed_media_domains: MediaDomains = None
     queue_timeout: Annotated[
         float, _flag("Seconds that a request may wait for a worker.", min=0.1)
     ] = 120

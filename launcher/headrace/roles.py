@@ -33,6 +33,7 @@ def gateway_settings(flags: GatewayFlags, redis_url: str, models: list[str]) -> 
         admin_key=flags.admin_key,
         models=tuple(models),
         cors_origins=tuple(flags.cors_origins.replace(",", " ").split()),
+        media_domains=tuple(flags.allowed_media_domains or ()),
         queue_timeout_s=flags.queue_timeout,
         max_queued=flags.max_queued,
         drain_timeout_s=flags.drain_timeout,

@@ -38,7 +38,7 @@ _VALUES = {
     "--quantization": {"bitsandbytes": "nf4"},
 }
 _COUNTS = ("--max-model-len", "--max-num-batched-tokens")  # which may be written as 32k or 32K
-_SEVERAL_VALUES = ("--served-model-name", "--api-key")
+_SEVERAL_VALUES = ("--served-model-name", "--api-key", "--allowed-media-domains")
 _OBJECTS = ("--default-chat-template-kwargs", "--override-generation-config")
 
 # Flags that are needless whatever their value. The first lot take none.

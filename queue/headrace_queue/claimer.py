@@ -13,6 +13,7 @@ import msgspec
 from headrace_queue import keys, payloads
 from headrace_queue.cards import Card, load_bound
 from headrace_queue.connection import REDIS_ERRORS, connect
+from headrace_queue.jobs import images_of
 from headrace_queue.shares import Shares
 from headrace_queue.worker_link import Attempt, WorkerLink
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _CLAIM_BYTES = 8 << 10  # of prompts in one claim, which the next tenant must wait behind
 _BYTES_A_TOKEN = 4  # a prompt is charged for before it has been tokenized
+_IMAGE_BYTES = 1024 * _BYTES_A_TOKEN  # what an image counts as, whatever its file's size
 _DEFERENCE_S = 0.02
 _POLL_S = 0.002
 _LOOK_EVERY_S = 0.05
@@ -267,6 +269,7 @@ class Claimer:
                 if all(parts.values()):  # else its gateway will miss the job, and store it again
                     job = payloads.unpack(payload, parts)
                     size = len(payload) + len(parts.get("prompt", b""))
+                    size += sum(_IMAGE_BYTES - len(image.data) for image in images_of(job.prompt))
                     lane = keys.lane(self._card.model, job.tenant, job.idle)
                     is_reserved = queue in self._queues.reserved
                     attempts.append(Attempt(member, job, lane, size, is_reserved, queue.adapter))

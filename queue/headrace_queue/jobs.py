@@ -24,6 +24,23 @@ class Chat(Struct, tag=True, omit_defaults=True):
     add_special_tokens: bool = False
 
 
+class Image(Struct, omit_defaults=True):
+    """The file as its client sent it. Only a worker's sandbox decodes it."""
+
+    data: bytes = b""
+    url: str = ""  # where the gateway fetches `data` from, before it queues the job
+    low_detail: bool = False
+
+
+class ChatWithImages(Chat):
+    """Its messages have a part {"type": "image"} for each image, in order.
+
+    It has a tag of its own, so that a worker which knows of no images cannot answer without them.
+    """
+
+    images: list[Image] = []
+
+
 class Text(Struct, tag=True, omit_defaults=True):
     text: str
     add_special_tokens: bool = True
@@ -48,7 +65,7 @@ class Rerank(Struct, tag=True):
 
 
 class Tokenize(Struct, tag=True):
-    prompt: Chat | Text
+    prompt: Chat | ChatWithImages | Text
     count_only: bool = False
 
 
@@ -56,8 +73,13 @@ class Detokenize(Struct, tag=True):
     ids: list[int]
 
 
-Prompt = Chat | Text | TokenIds | Embed | Rerank | Tokenize | Detokenize
+Prompt = Chat | ChatWithImages | Text | TokenIds | Embed | Rerank | Tokenize | Detokenize
 GuideKind = Literal["json", "regex", "choice", "grammar"]
+
+
+def images_of(prompt: Prompt) -> list[Image]:
+    inner = prompt.prompt if isinstance(prompt, Tokenize) else prompt
+    return inner.images if isinstance(inner, ChatWithImages) else []
 
 
 class Guide(Struct, frozen=True):

@@ -264,7 +264,7 @@ def test_claude_codes_changing_line_does_not_defeat_the_cache(gateway):
     ("fields", "status", "kind", "words"),
     [
         (
-            {"messages": [user([{"type": "image"}])]},
+            {"messages": [user([{"type": "document"}])]},
             400,
             "invalid_request",
             "messages[0].content[0]",

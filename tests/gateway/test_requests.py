@@ -68,7 +68,7 @@ def test_token_ids_are_returned_even_while_text_is_held(gateway):
         ({"modalities": ["audio"]}, "modalities"),
         ({"max_completion_tokens": 5000}, "max_completion_tokens"),
         (
-            {"messages": [user([{"type": "image_url", "image_url": {}}])]},
+            {"messages": [user([{"type": "input_audio", "input_audio": {}}])]},
             "messages[0].content[0].type",
         ),
         ({"messages": [user("a"), {"role": "user"}]}, "messages[1]"),
@@ -106,7 +106,7 @@ def test_json_that_would_trouble_something_later(gateway, value):
 
 
 def test_a_body_that_is_too_large(gateway):
-    unannounced = (b" " * (1 << 20) for _ in range(17))
+    unannounced = (b" " * (1 << 20) for _ in range((limits.BODY_BYTES >> 20) + 1))
     assert (
         error_of(gateway.http.post("/v1/completions", content=unannounced), 413)["code"]
         == "too_large"

@@ -51,7 +51,7 @@ def test_an_unstored_response_cannot_be_continued(gateway):
             "tool_choice",
             "web_search",
         ),
-        ({"input": [user([{"type": "input_image"}])]}, "input[0].content[0].type", "input_image"),
+        ({"input": [user([{"type": "input_file"}])]}, "input[0].content[0].type", "input_file"),
         ({"input": [{"type": "web_search_call", "id": "x"}]}, "input[0]", "item_reference"),
         (
             {"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]},

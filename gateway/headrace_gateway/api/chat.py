@@ -1,4 +1,5 @@
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -7,10 +8,11 @@ from msgspec import Raw
 from headrace_gateway.api.choices import Choices, token_text
 from headrace_gateway.body import json_body, read_body, validated
 from headrace_gateway.generation import Order, Usage, affinity_of
+from headrace_gateway.images import read_images
 from headrace_gateway.reply import Plan, Reply, encode
 from headrace_gateway.schema.chat import AllowedChoice, ChatRequest, NamedTool
 from headrace_gateway.schema.replies import MAY_STREAM, ChatCompletion
-from headrace_queue.jobs import Chat
+from headrace_queue.jobs import Chat, ChatWithImages
 from headrace_queue.messages import CallDelta, Logprob, Tokens
 
 router = APIRouter()
@@ -43,7 +45,7 @@ def chat_order(request: ChatRequest, field_names: dict[str, str] | None = None) 
     names = field_names or {"prompt": "messages", "max_tokens": limit}
     return Order(
         request.model,
-        [chat_prompt(request, messages)],
+        [chat_prompt(request, messages, names["prompt"])],
         request.settings(
             getattr(request, limit), request.top_logprobs if request.logprobs else None
         ),
@@ -65,9 +67,13 @@ def template_messages(request: ChatRequest) -> list[dict[str, Any]]:
     return messages
 
 
-def chat_prompt(request: ChatRequest, messages: list[dict[str, Any]]) -> Chat:
+def chat_prompt(
+    request: ChatRequest, messages: list[dict[str, Any]], field: str = "messages"
+) -> Chat:
     choice, form = request.tool_choice, request.response_format
-    prompt = Chat(
+    images = [image for message in request.messages for image in message.images]
+    kind = partial(ChatWithImages, images=read_images(images, field)) if images else Chat
+    prompt = kind(
         messages_json=encode(messages),
         template_values_json=encode(request.chat_template_kwargs),
         tools_json=encode([tool.model_dump(exclude_defaults=True) for tool in request.tools]),

@@ -11,6 +11,7 @@ from headrace_gateway.api.completions import plan_completion
 from headrace_gateway.api.embeddings import plan_embeddings
 from headrace_gateway.batching.lines import Line
 from headrace_gateway.errors import ApiError, unsupported
+from headrace_gateway.fetching import fetch_images
 from headrace_gateway.generation import Generation
 from headrace_gateway.reply import Plan, encode
 from headrace_gateway.responses.routes import plan_response
@@ -66,7 +67,8 @@ async def answer_lines(
             except ApiError as error:
                 record((index, outcome(line.custom_id, error.status_code, error.body)))
                 continue
-            places = min(plan.order.jobs + len(line.body) // _LINE_BYTES, window_lines)
+            size = max(len(line.body), sum(len(image.data) for image in plan.order.images))
+            places = min(plan.order.jobs + size // _LINE_BYTES, window_lines)
             for _ in range(places):
                 await window.acquire()
             running.create_task(one(index, line.custom_id, plan, places))
@@ -84,6 +86,7 @@ async def plan_line(
     if plan.order.model not in models:
         message = f"The model {plan.order.model[:200]!r} is not served here, or not to this key."
         raise ApiError(404, message, "model", "model_not_found")
+    await fetch_images(plan.order, gateway, owner)
     # A gateway knows an alias only once it has seen a worker, and the line may wait for one.
     return replace(plan, order=replace(plan.order, model=models[plan.order.model]))
 

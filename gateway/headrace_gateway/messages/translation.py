@@ -1,6 +1,6 @@
 """A request for a message, as the job that chat would make of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,9 @@ from headrace_gateway.hosted import forced_error
 from headrace_gateway.schema.chat import translated
 from headrace_gateway.schema.messages import (
     CountRequest,
+    ImageBlock,
     MessagesRequest,
     TextBlock,
-    Texts,
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
@@ -36,7 +36,7 @@ def hosted_tools(request: CountRequest) -> list[str]:
 
 
 def message_order(request: CountRequest) -> Order:
-    system = [{"role": "system", "content": _text(request.system)}] if request.system else []
+    system = [{"role": "system", "content": _content(request.system)}] if request.system else []
     messages = system + [message for turn in request.messages for message in _messages(turn)]
     last, form = messages[-1], request.output_config.format or request.output_format
     fields = request.model_dump(include=_SHARED_FIELDS) | _tool_fields(request)
@@ -82,14 +82,14 @@ def _messages(turn: Turn) -> Iterator[Json]:
         blocks = [TextBlock(type="text", text=blocks)]
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     for result in results:
-        content = "Error: " * result.is_error + _text(result.content)
+        content = _content(result.content, opening="Error: " * result.is_error)
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
     if results and len(results) == len(blocks):
         return
     thoughts = (block.thinking for block in blocks if isinstance(block, ThinkingBlock))
     yield {
         "role": turn.role,
-        "content": _text([block for block in blocks if isinstance(block, TextBlock)]),
+        "content": _content([b for b in blocks if isinstance(b, TextBlock | ImageBlock)]),
         "reasoning_content": "\n\n".join(filter(None, thoughts)),
         "tool_calls": [_call(block) for block in blocks if isinstance(block, ToolUseBlock)],
     }
@@ -100,5 +100,28 @@ def _call(block: ToolUseBlock) -> Json:
     return {"id": block.id, "function": {"name": block.name, "arguments": arguments}}
 
 
-def _text(content: Texts) -> str:
-    return content if isinstance(content, str) else "\n\n".join(block.text for block in content)
+def _content(blocks: str | Sequence[TextBlock | ImageBlock], opening: str = "") -> str | list[Json]:
+    """A string, unless it has images."""
+    if isinstance(blocks, str):
+        return opening + blocks
+    texts: list[list[str]] = [[]]  # the run before the first image, and the run after each
+    images = []
+    for block in blocks:
+        if isinstance(block, TextBlock):
+            texts[-1].append(block.text)
+        else:
+            images.append(_image(block))
+            texts.append([])
+    first, *later = ("\n\n".join(run) for run in texts)
+    if not images:
+        return opening + first
+    parts: list[Json] = [{"type": "text", "text": opening + first}]
+    for image, text in zip(images, later, strict=True):
+        parts += [image, {"type": "text", "text": text}]
+    return parts
+
+
+def _image(block: ImageBlock) -> Json:
+    source = block.source
+    url = source.url if source.type == "url" else f"data:;base64,{source.data}"
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -14,6 +14,7 @@ from fastapi import Request
 
 from headrace_gateway import limits
 from headrace_gateway.errors import ApiError, as_api_error
+from headrace_gateway.fetching import fetch_images
 from headrace_gateway.generation import Generation, Order
 from headrace_gateway.keyfile import Caller
 from headrace_gateway.reply import admit
@@ -52,6 +53,7 @@ async def submit(
         builder.warn(storage.warning)
     try:
         await admit(gateway, caller, request.scope, stored.id)
+        await fetch_images(order, gateway, caller.name)
         named = replace(order, model=model.name)  # the next holder may not know an alias
         await begin(stored, gateway.dispatcher.id, named, builder, conversation)
     except BaseException:

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from headrace_gateway.errors import ApiError
 from headrace_gateway.responses.tools import Toolset, as_function_call
-from headrace_gateway.schema.chat import ChatRequest, translated
+from headrace_gateway.schema.chat import ChatRequest, misplaced_image, translated
 from headrace_gateway.schema.common import Sampled
 from headrace_gateway.schema.responses import (
     CallItem,
@@ -76,7 +76,7 @@ def _messages(items: Sequence[Item]) -> list[dict[str, Any]]:
             assistant(joins=True)["tool_calls"].append(call)
         elif isinstance(item, CallOutputItem):
             messages.append(
-                {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+                {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)}
             )
         elif isinstance(item, ReasoningItem):
             if item.content or item.summary:
@@ -86,9 +86,26 @@ def _messages(items: Sequence[Item]) -> list[dict[str, Any]]:
             turn = assistant(joins=bool(last.get("tool_calls")) or not last.get("content"))
             turn["content"] = "\n\n".join(filter(None, [turn["content"], _text(item.content)]))
         elif isinstance(item, MessageItem):
-            messages.append({"role": item.role, "content": _text(item.content)})
+            messages.append({"role": item.role, "content": _content(item.content)})
     return messages
 
 
+def _content(content: str | list[InputPart]) -> str | list[dict[str, Any]]:
+    if isinstance(content, str) or not _has_images(content):
+        return _text(content)
+    return [
+        {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
+        if part.type == "input_image"
+        else {"type": "text", "text": part.text or part.refusal}
+        for part in content
+    ]
+
+
 def _text(content: str | list[InputPart]) -> str:
+    if _has_images(content):
+        raise misplaced_image("assistant", "input")
     return content if isinstance(content, str) else "\n".join(p.text or p.refusal for p in content)
+
+
+def _has_images(content: str | list[InputPart]) -> bool:
+    return isinstance(content, list) and any(part.type == "input_image" for part in content)

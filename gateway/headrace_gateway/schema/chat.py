@@ -1,5 +1,6 @@
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
@@ -10,6 +11,7 @@ from headrace_gateway.schema.common import Alternatives, Chosen, Name, Shape, To
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
+Detail = Literal["auto", "low", "high", "original"]
 MANY_PARTS = Field(max_length=limits.PARTS, fail_fast=True)
 
 # Claude Code heads its system prompt with this line, which changes with each request. It is meant
@@ -17,15 +19,25 @@ MANY_PARTS = Field(max_length=limits.PARTS, fail_fast=True)
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-class Part(Shape):
-    """Images, audio and files are refused: the models here read only text."""
+class ImageUrl(Shape):
+    url: str = Field(description="A data URL in base64, or one on a host that the server lists.")
+    detail: Detail = "auto"
 
-    type: Literal["text", "refusal"]
+
+class Part(Shape):
+    """Audio and files are refused."""
+
+    type: Literal["text", "refusal", "image_url"]
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type == "image_url"
 
     @model_validator(mode="after")
-    def _has_its_text(self) -> Self:
+    def _has_its_content(self) -> Self:
         if getattr(self, self.type) is None:
             raise ValueError(f'a part of this type needs "{self.type}"')
         return self
@@ -59,12 +71,21 @@ class Message(Shape):
         other = self.tool_calls or self.refusal or self.reasoning or self.reasoning_content
         if self.content is None and not (self.role == "assistant" and other):
             raise ValueError('a message needs "content"')
+        if self.role not in ("user", "tool") and self.images:
+            raise misplaced_image(self.role, "messages")
         return self
 
+    @property
+    def images(self) -> list[ImageUrl]:
+        if not isinstance(self.content, list):
+            return []
+        return [part.image_url for part in self.content if part.is_image and part.image_url]
+
     def for_template(self) -> dict[str, Any]:
-        content = self.refusal or "" if self.content is None else self.content
+        """Its content is a string, unless it has images."""
+        content: Any = self.refusal or "" if self.content is None else self.content
         if not isinstance(content, str):
-            content = "\n".join(getattr(part, part.type) for part in content)
+            content = _template_parts(content) if self.images else _joined(content)
         message = {"role": self.role, "content": content}
         if self.role in ("system", "developer"):
             message = {"role": "system", "content": _BILLING_LINE.sub("", content)}
@@ -75,6 +96,25 @@ class Message(Shape):
             "tool_call_id": self.tool_call_id,
         }
         return message | {key: value for key, value in extras.items() if value}
+
+
+def misplaced_image(role: str, field: str) -> ApiError:
+    message = f"The {role} has an image in {field}. Move it to a user's turn or a tool's result."
+    return ApiError(400, message, field, "invalid_value")
+
+
+def _joined(parts: Iterable[Part]) -> str:
+    return "\n".join(getattr(part, part.type) for part in parts)
+
+
+def _template_parts(parts: list[Part]) -> list[dict[str, str]]:
+    shown = []
+    for is_image, run in groupby(parts, lambda part: part.is_image):
+        if is_image:
+            shown += [{"type": "image"} for _ in run]
+        else:
+            shown.append({"type": "text", "text": _joined(run)})
+    return shown
 
 
 class Function(Shape):

@@ -11,13 +11,40 @@ from headrace_gateway.schema.common import Label, Name, Shape, StopString, Token
 
 
 class TextBlock(Shape):
-    """Images and documents are refused: the models here read only text."""
-
     type: Literal["text"]
     text: str
 
 
+class ImageSource(Shape):
+    """A file's id is refused. The image's format is read from its data, and not from media_type."""
+
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class ImageBlock(Shape):
+    type: Literal["image"]
+    source: ImageSource
+
+
+def _block_kind(block: Any) -> str:
+    kind = block.get("type") if isinstance(block, dict) else getattr(block, "type", None)
+    return str(kind).removeprefix("redacted_").title()  # capitals mark a label in an error's path
+
+
+def _one_of(kinds: str) -> Discriminator:
+    message = f"a block's type must be {kinds}"
+    return Discriminator(
+        _block_kind, custom_error_type="unsupported_block", custom_error_message=message
+    )
+
+
 Texts = str | Annotated[list[TextBlock], MANY_PARTS]
+Content = Annotated[
+    Annotated[TextBlock, Tag("Text")] | Annotated[ImageBlock, Tag("Image")],
+    _one_of("text or image"),
+]
 
 
 class ThinkingBlock(Shape):
@@ -35,25 +62,17 @@ class ToolUseBlock(Shape):
 class ToolResultBlock(Shape):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = ""
+    content: str | Annotated[list[Content], MANY_PARTS] = ""
     is_error: bool = False
-
-
-def _block_kind(block: Any) -> str:
-    kind = block.get("type") if isinstance(block, dict) else getattr(block, "type", None)
-    return str(kind).removeprefix("redacted_").title()  # capitals mark a label in an error's path
 
 
 Block = Annotated[
     Annotated[TextBlock, Tag("Text")]
+    | Annotated[ImageBlock, Tag("Image")]
     | Annotated[ThinkingBlock, Tag("Thinking")]
     | Annotated[ToolUseBlock, Tag("Tool_Use")]
     | Annotated[ToolResultBlock, Tag("Tool_Result")],
-    Discriminator(
-        _block_kind,
-        custom_error_type="unsupported_block",
-        custom_error_message="a block's type must be text, thinking, tool_use or tool_result",
-    ),
+    _one_of("text, image, thinking, tool_use or tool_result"),
 ]
 
 

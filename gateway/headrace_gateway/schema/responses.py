@@ -1,10 +1,10 @@
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Discriminator, Field, Tag
+from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
 from headrace_gateway import limits
-from headrace_gateway.schema.chat import MANY_PARTS, Effort, Function, Verbosity
+from headrace_gateway.schema.chat import MANY_PARTS, Detail, Effort, Function, Verbosity
 from headrace_gateway.schema.common import (
     Alternatives,
     JsonSchema,
@@ -19,11 +19,21 @@ from headrace_gateway.schema.common import (
 
 
 class InputPart(Shape):
-    """Images, audio and files are refused: the models here read only text."""
+    """Audio and files are refused."""
 
-    type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text"]
+    type: Literal[
+        "input_text", "input_image", "output_text", "refusal", "reasoning_text", "summary_text"
+    ]
     text: str = ""
     refusal: str = ""
+    image_url: str = ""
+    detail: Detail | None = None
+
+    @model_validator(mode="after")
+    def _has_its_image(self) -> Self:
+        if self.type == "input_image" and not self.image_url:
+            raise ValueError('an image needs "image_url", since a file_id is not supported')
+        return self
 
 
 Parts = Annotated[list[InputPart], MANY_PARTS]

@@ -36,7 +36,12 @@ _STOP_S = 1.0  # no child holds anything that is worth a wait
 
 
 def run_batch(
-    model: str, input_file: Path, output_file: Path, worker: WorkerFlags, logs: LogFlags
+    model: str,
+    input_file: Path,
+    output_file: Path,
+    media_domains: tuple[str, ...],
+    worker: WorkerFlags,
+    logs: LogFlags,
 ) -> None:
     engine_options(worker)
     names = worker.served_model_name or [model]
@@ -48,7 +53,7 @@ def run_batch(
         if results.unanswered:
             if results.done:
                 log.info("Carrying on, with %s.", tally(results))
-            _run(model, names, results, worker, logs)
+            _run(model, names, results, media_domains, worker, logs)
     if results.unanswered:
         log.info("Stopped with %s. The same command carries on.", tally(results))
         raise KeyboardInterrupt
@@ -74,7 +79,12 @@ def _recipe(model: str, flags: WorkerFlags) -> object:
 
 
 def _run(
-    model: str, names: Sequence[str], results: Results, worker: WorkerFlags, logs: LogFlags
+    model: str,
+    names: Sequence[str],
+    results: Results,
+    media_domains: tuple[str, ...],
+    worker: WorkerFlags,
+    logs: LogFlags,
 ) -> None:
     """Returns when every request is answered, or at a signal."""
     signals: list[int] = []
@@ -105,8 +115,11 @@ def _run(
                 await asyncio.sleep(_TICK_S)
 
         window_lines = len(workers) * max(WINDOW_LINES, 2 * (worker.max_sequences or 0))
+        settings = GatewaySettings(
+            url, models=(names[0],), media_domains=media_domains, max_queued=sys.maxsize
+        )
         try:
-            asyncio.run(_answer(url, names, results, window_lines, until=watch))
+            asyncio.run(_answer(settings, names, results, window_lines, until=watch))
         except* CommandFailed as failures:
             raise _first_of(failures) from None
 
@@ -136,13 +149,13 @@ def _private_pool(
 
 
 async def _answer(
-    url: str,
+    settings: GatewaySettings,
     names: Sequence[str],
     results: Results,
     window_lines: int,
     until: Callable[[], Awaitable[None]],
 ) -> None:
-    gateway = Gateway(GatewaySettings(url, models=(names[0],), max_queued=sys.maxsize))
+    gateway = Gateway(settings)
     models = dict.fromkeys(names, names[0])
 
     async def unanswered() -> AsyncIterator[tuple[int, Line]]:

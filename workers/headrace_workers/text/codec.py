@@ -12,7 +12,7 @@ import msgspec
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from headrace_queue.jobs import Chat, Detokenize, Job, Settings, Text, TokenIds, Tokenize
+from headrace_queue.jobs import Chat, Detokenize, Job, Settings, Text, TokenIds, Tokenize, images_of
 from headrace_queue.messages import Tokens
 from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.engine.interface import Limits, Request, Sampling
@@ -198,6 +198,9 @@ class Codec:
             return read, self.grammars.compile(read.grammar.lark)
 
     def _read(self, job: Job, limits: Limits) -> ReadPrompt:
+        if images_of(job.prompt):
+            field = job.field_names.get("prompt", "prompt")
+            raise BadRequest("This model reads only text. Leave the images out.", field)
         if self._isolated is None:
             return self._reader(job, limits)
         prompt, fields = job.prompt, [job.field_names.get("prompt", "prompt")]

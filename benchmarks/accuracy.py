@@ -63,10 +63,10 @@ def run(engine: Engine, prompts: list[list[int]]) -> list[tuple[list[int], torch
     """Each prompt with its answer, and the logits from which that answer was drawn."""
     draw, drawn = Sampler.draw, {}
 
-    def watching(self, logits, places, masks):
-        for (slot, _), row in zip(places, logits.clone(), strict=True):
-            drawn.setdefault(owners[slot], []).append(row)
-        return draw(self, logits, places, masks)
+    def watching(self, logits, chunks, masks):
+        for chunk, row in zip(chunks, logits.clone(), strict=True):
+            drawn.setdefault(owners[chunk.slot], []).append(row)
+        return draw(self, logits, chunks, masks)
 
     admit, owners = Sampler.admit, {}
 
@@ -91,7 +91,9 @@ def random_tokens(count: int) -> list[int]:
 @torch.no_grad()
 def measure(name: str, folder: Path) -> None:
     write(name, folder)
-    engine = load_engine(FolderCheckpoint(folder), EngineOptions(cache_tokens=1 << 20)).engine
+    engine = load_engine(
+        FolderCheckpoint(folder), EngineOptions(cache_tokens=1 << 20, speculate=False)
+    ).engine
     reference = reference_model(folder)
     for count, shared, extra in CASES:
         prefix = random_tokens(shared)

@@ -52,7 +52,7 @@ class WithFeatures:
         if not pairs:
             return
         constraints = [request.constraint for _, request in pairs]
-        masks = constraints[0].masks(constraints).tobytes()
+        masks = constraints[0].masks(constraints, [[]] * len(pairs)).tobytes()
         width = len(masks) // len(pairs)
         for row, (output, request) in enumerate(pairs):
             mask = int.from_bytes(masks[row * width : (row + 1) * width], "little")

@@ -16,23 +16,32 @@ def scattered_batch(
     long_decodes: int = 0,
     prefixes: Sequence[SharedPrefix] = (),
     table_blocks: int | None = None,
+    runs: int | None = None,
 ) -> Batch:
     """A batch of (cached tokens, new rows), decodes first, with its blocks in random places.
 
-    A table has `table_blocks` blocks, or else as many as its tokens need.
+    A table has `table_blocks` blocks, or else as many as its tokens need. The first `runs`
+    sequences decode, or else those with one row.
     """
-    positions, tables, prefills, tiles, listed = [], [], [], [], 0
-    for cached, rows in sequences:
-        if rows > 1:
-            tiles += tiles_of(len(prefills) // 2, len(positions), rows)
-            prefills += [len(positions), rows]
+    runs = sum(rows == 1 for _, rows in sequences) if runs is None else runs
+    positions, tables, spans, tiles, listed = [], [], [], [], 0
+    for number, (cached, rows) in enumerate(sequences):
+        if number >= runs:
+            tiles += tiles_of(number - runs, len(positions), rows)
+        spans += [len(positions), rows]
         positions += range(cached, cached + rows)
         tables += [listed] * rows
         listed += table_blocks or ceil_div(cached + rows, BLOCK_TOKENS)
-    decodes = sum(rows == 1 for _, rows in sequences)
-    counts = Counts(decodes, len(prefills) // 2, len(tiles) // 3, len(prefixes), long_decodes)
-    lists = counts, positions + [-1] * padding, prefills, tiles, tables + [0] * padding
-    tensors = (torch.tensor(values, dtype=torch.int32) for values in lists)
-    blocks = torch.randperm(listed).int()
-    words = torch.tensor(prefix_words(prefixes, len(positions) + padding), dtype=torch.int32)
-    return Batch(*tensors, blocks, decodes + padding, bool(prefills), words if prefixes else None)
+    decodes, prefills = sum(rows for _, rows in sequences[:runs]), len(sequences) - runs
+    counts = Counts(decodes, runs, prefills, len(tiles) // 3, len(prefixes), long_decodes)
+    positions, tables = positions + [-1] * padding, tables + [0] * padding
+    lists = counts, positions, spans[: 2 * runs], spans[2 * runs :], tiles, tables
+    words = torch.tensor(prefix_words(prefixes, len(positions)), dtype=torch.int32)
+    return Batch(
+        *(torch.tensor(values, dtype=torch.int32) for values in lists),
+        blocks=torch.randperm(listed).int(),
+        max_decodes=decodes + padding,
+        has_prefill=prefills > 0,
+        prefixes=words if prefixes else None,
+        has_drafts=decodes > runs,
+    )

@@ -11,8 +11,9 @@ MAX_PREFIXES = 16
 
 
 class Counts(NamedTuple):
-    decodes: int  # sequences with one row in this step
-    prefills: int  # sequences with several
+    decodes: int  # rows: each a sequence's latest token, or one of the drafts that follow it
+    runs: int  # the sequences that those rows belong to
+    prefills: int  # the other sequences
     tiles: int
     # The last two are hints that make decode attention faster.
     prefixes: int = 0  # that several decodes have in common
@@ -29,7 +30,8 @@ class Batch:
 
     counts: torch.Tensor  # a `Counts`
     positions: torch.Tensor  # [rows]: the place in its sequence, or -1 for padding
-    prefills: torch.Tensor  # (first row, rows) for each prefill
+    runs: torch.Tensor  # (first row, rows) for each sequence that decodes
+    prefills: torch.Tensor  # the same for each prefill
     tiles: torch.Tensor  # (first row, rows, prefill) for each run of up to TILE_ROWS of a prefill
     tables: torch.Tensor  # [rows]: where its sequence's block table starts in `blocks`
     blocks: torch.Tensor  # every block table, one after another
@@ -37,6 +39,7 @@ class Batch:
     has_prefill: bool
     prefixes: torch.Tensor | None = None  # which decodes share a prefix, if any may
     rotary_positions: torch.Tensor | None = None  # [rows]: of RoPE's table, if not `positions`
+    has_drafts: bool = False  # a run may have several rows
 
     @property
     def rows(self) -> int:
@@ -46,9 +49,8 @@ class Batch:
         """Each one's rows, first position and block table. This waits for the device."""
         counts = Counts(*self.counts.tolist())
         positions, tables = self.positions.tolist(), self.tables.tolist()
-        decodes = [(row, 1) for row in range(counts.decodes)]
-        prefills = self.prefills[: 2 * counts.prefills].view(-1, 2).tolist()
-        for row, count in decodes + prefills:
+        spans = torch.cat([self.runs[: 2 * counts.runs], self.prefills[: 2 * counts.prefills]])
+        for row, count in spans.view(-1, 2).tolist():
             yield slice(row, row + count), positions[row], self.blocks[tables[row] :]
 
 

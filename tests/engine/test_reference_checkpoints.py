@@ -30,9 +30,8 @@ def assert_within(found, expected, dtype):
 def test_logits_are_within_tolerance(folder, device, dtype, monkeypatch):
     expected = load_file(folder / "expected.safetensors")
     prompt, greedy = expected["input_ids"].tolist(), expected["greedy_ids"].tolist()
-    options = EngineOptions(
-        device, dtype, max_sequences=4, step_tokens=20, cache_tokens=512, weight_only=True
-    )
+    sizes = {"max_sequences": 4, "step_tokens": 20, "cache_tokens": 512}
+    options = EngineOptions(device, dtype, **sizes, weight_only=True, speculate=False)
     engine = load_engine(FolderCheckpoint(folder), options).engine
 
     seen, draw = [], Sampler.draw

@@ -7,10 +7,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from headrace_workers.engine.arrangement import Arrangement, StepShape
 from headrace_workers.engine.graphs import graph_shapes, padded_shape
-from headrace_workers.engine.interface import Limits, Request, Sampling
-from headrace_workers.engine.plan import Admission, Chunk, Masks, Plan
-from headrace_workers.engine.staging import Arrangement, Staging, StepShape
+from headrace_workers.engine.interface import Limits, Request
+from headrace_workers.engine.plan import Chunk
+from headrace_workers.engine.sampler import Sampler
+from headrace_workers.engine.staging import Staging
 from tests.cache.audit import LAYOUTS
 from tests.support.models import HYBRID, TINY, WINDOWED, generate, run, small_engine
 
@@ -115,11 +117,12 @@ def test_every_small_step_has_a_graph_that_holds_it(slots, tokens):
 
 def test_padding_rows_belong_to_no_sequence():
     layout, shape = LAYOUTS["hybrid"], StepShape(80, 8, True)
-    buffer = Staging(Limits(128, 8, 128, 512), layout, 128, torch.device("cpu"))
-    tokens, (paged, states) = buffer.view(shape)
-    buffer.fill(Arrangement.of([chunk(0, 80, range(5), [5, 6])], layout), shape)
+    limits, cpu = Limits(128, 8, 128, 512), torch.device("cpu")
+    buffer, sampler = Staging(limits, layout, 128, cpu), Sampler(limits, cpu)
+    tokens, (paged, states) = buffer.view(shape).tokens, buffer.view(shape).batches
+    buffer.fill(Arrangement.of([chunk(0, 80, range(5), [5, 6])], layout), shape, sampler)
     chunks = [chunk(3, 73, range(5), [5, 6]), chunk(17, 18, [7, 8], [9, 10], slot=3, tokens=[])]
-    buffer.fill(Arrangement.of(chunks, layout), shape)
+    buffer.fill(Arrangement.of(chunks, layout), shape, sampler)
 
     assert tokens.tolist() == [512 + 3, *range(3, 73), *[0] * 9]
     assert paged.positions.tolist() == [17, *range(3, 73), *[-1] * 9]
@@ -170,23 +173,3 @@ def test_a_plan_is_plain_data_that_never_changes(monkeypatch):
     for plan, pickled in plans:
         assert pickle.loads(pickled) == plan
         assert b"Sequence" not in pickled
-
-
-@pytest.mark.parametrize("folder", [TINY, HYBRID], ids=lambda path: path.name)
-def test_a_chunk_can_draw_at_several_positions(folder):
-    """What verifying a draft needs: the same draws as one step each would have made."""
-    prompt, sampling = list(range(40, 60)), Sampling(1.5, frequency_penalty=2.0, seed=3)
-    engine = small_engine(folder)
-    [outputs] = run(engine, Request("one", prompt, 4, sampling, logprobs=0))
-    answer, layout = [output.tokens[0] for output in outputs], engine._runner._layout
-
-    tables = [[0, 1], range(2, 2 + layout.state_blocks)][: layout.tables]
-    drafted = replace(chunk(0, 23, *tables, tokens=prompt + answer[:3]), draws=4, logprobs=0)
-    step = engine._runner.launch(
-        Plan((drafted,), (Admission(0, sampling, array("i", prompt), 20),))
-    )
-    step.draw(Masks())
-    results = step.wait()
-    assert results.tokens == {0: answer}
-    chosen = [output.logprobs[0].chosen for output in outputs]
-    assert [entry.chosen for entry in results.logprobs[0]] == pytest.approx(chosen, abs=1e-4)

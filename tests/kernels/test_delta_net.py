@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import pytest
@@ -18,14 +19,17 @@ def assert_same_state(found, expected, dtype):
 
 
 def check(steps, heads, dtype, planes=3, slice_words=768, rate=0.1, alike=0.0):
-    """Each step gives the rows of every sequence. The kernels and the reference keep own pools."""
+    """Each step gives the rows of every sequence, or for a decode with drafts (rows, those kept).
+
+    The kernels and the reference keep own pools. A third has only the kept rows, as prefills.
+    """
     first_word = 1000
     table_blocks = -(-(first_word + heads.state_words + 500) // (planes * slice_words))
     tables = torch.randperm(len(steps[0]) * table_blocks).int().view(-1, table_blocks)
     # NaN stands for what another sequence left behind.
     caches = [
         StateCache(torch.full((planes, tables.numel(), slice_words), torch.nan), first_word)
-        for _ in range(2)
+        for _ in range(3)
     ]
     weights = DeltaWeights(
         torch.randn(heads.conv_width, heads.channels) / 2,
@@ -34,22 +38,33 @@ def check(steps, heads, dtype, planes=3, slice_words=768, rate=0.1, alike=0.0):
     )
     lengths, common = [0] * len(tables), alike * torch.randn(heads.channels + 8)
     for step in steps:
-        order = sorted((i for i, rows in enumerate(step) if rows), key=lambda i: step[i] > 1)
-        batch = scattered_batch(
-            [(lengths[i], step[i]) for i in order], 2, table_blocks=table_blocks
-        )
-        batch = replace(batch, blocks=tables[order].flatten())
+        step = [(1, 1) if rows == 1 else rows for rows in step]
+        runs = [i for i, rows in enumerate(step) if isinstance(rows, tuple)]
+        order = runs + [i for i, rows in enumerate(step) if rows and i not in runs]
+        rows, kept = zip(*(step[i] if i in runs else [step[i]] * 2 for i in order), strict=True)
+
+        def batch_of(counts, runs, order=order):
+            sequences = [(lengths[i], count) for i, count in zip(order, counts, strict=True)]
+            batch = scattered_batch(sequences, 2, table_blocks=table_blocks, runs=runs)
+            return replace(batch, blocks=tables[order].flatten())
+
+        batch = batch_of(rows, len(runs))
         qkv = (torch.randn(batch.rows, heads.channels + 8) + common).to(dtype)[:, :-8]
         gates = torch.randn(batch.rows, 2 * heads.values).to(dtype)
-
         found = delta_net(qkv, gates, caches[0], batch, heads, weights)
         expected = delta_net_reference(qkv.float(), gates, caches[1], batch, heads, weights)
         assert_close(found[:-2], expected[:-2], roundings=8)
-        for i in order:
-            lengths[i] += step[i]
+
+        firsts = [own.start for own, _, _ in batch.sequences()]
+        real = [first + n for first, count in zip(firsts, kept, strict=True) for n in range(count)]
+        inputs = qkv[real].float(), gates[real], caches[2], batch_of(kept, 0)
+        plain = delta_net_reference(*inputs, heads, weights)[:-2]
+        assert_close(found[real], plain, roundings=8)
+        for i, count in zip(order, kept, strict=True):
+            lengths[i] += count
             with (
                 caches[0].opened(tables[i], heads) as ours,
-                caches[1].opened(tables[i], heads) as theirs,
+                caches[2].opened(tables[i], heads) as theirs,
             ):
                 assert_same_state(ours.folded(lengths[i]), theirs.folded(lengths[i]), dtype)
 
@@ -75,6 +90,22 @@ def test_a_prefill_after_every_filling_of_the_ring(device):
     check([*decodes, [2] * (RING + 1), [1] * (RING + 1)], SMALL, torch.float16)
 
 
+@pytest.mark.parametrize("heads", [SMALL, DeltaHeads(1, 2, 128, 4)], ids=str)
+def test_rejected_drafts_leave_no_trace(heads, device):
+    choose = random.Random(0).randint
+
+    def run():
+        rows = choose(1, RING)
+        return rows, choose(1, rows)
+
+    steps = [[run() for _ in range(3)] for _ in range(7)]
+    check([((RING, 2), 1, 9), *steps, (1, 1, 1), (5, run(), 2)], heads, torch.float16)
+
+
+def test_more_runs_than_blocks(device):
+    check([[(2, 1 + i % 2) for i in range(40)], [(2, 2)] * 40], SMALL, torch.float16)
+
+
 def test_more_prefills_than_blocks(device):
     check([[2 + i % 3 for i in range(20)], [1] * 20], SMALL, torch.float16)
 
@@ -93,4 +124,5 @@ def test_keys_that_are_nearly_alike(device):
 @pytest.mark.parametrize("sequences", [1, 7])
 def test_real_shapes(sequences, dtype):
     steps = [[700 // sequences + i for i in range(sequences)], *[[1] * sequences] * (RING + 1)]
+    steps += [[(4, 1 + i % 4) for i in range(sequences)]] * 3
     check([*steps, [40] * sequences], DeltaHeads(16, 48, 128, 4), dtype, 16, 16384)

@@ -77,7 +77,8 @@ def edited_copy(source, target, tensors=None, **settings):
 def small_engine(folder, **options):
     from headrace_workers.startup.loading import load_engine
 
-    chosen = {"device": "cpu", "cache_tokens": 1024, "max_sequences": 8} | options
+    chosen = {"device": "cpu", "cache_tokens": 1024, "max_sequences": 8, "speculate": False}
+    chosen |= options
     return load_engine(FolderCheckpoint(folder), EngineOptions(**chosen)).engine
 
 

@@ -70,7 +70,7 @@ def split(items, cuts):
 
 
 def allowed(prepared):
-    mask = np.frombuffer(TokenConstraint.masks([prepared.constraint]), np.uint8)
+    mask = np.frombuffer(TokenConstraint.masks([prepared.constraint], [[]]), np.uint8)
     return np.unpackbits(mask, bitorder="little").nonzero()[0].tolist()
 
 

@@ -23,6 +23,7 @@ class Scoring:
     window: int | None = None  # counts the current token
     cap: float | None = None  # scores become cap * tanh(score / cap)
     sinks: torch.Tensor | None = None  # float32: one more score for each head, with no value
+    earliest: int = 0  # keys before it are not seen; only for decodes that share no prefix
 
 
 def attend(
@@ -104,6 +105,7 @@ class _Launch:
             prefixes=self.batch.prefixes,
             prefix_partials=prefix_partials,
             prefix_splits=0 if prefix_partials is None else prefix_partials.shape[2],
+            earliest=self.scoring.earliest,
             **self._arguments(),
         )
 
@@ -204,7 +206,7 @@ def attend_reference(
         # The heads that share a KV head become more rows of it.
         q = queries[rows].float().transpose(0, 1).reshape(heads.kv, -1, k.shape[-1])
         distance = (context[-count:, None] - context).repeat(heads.group, 1)
-        visible = (distance >= 0) & (distance < window)
+        visible = (distance >= 0) & (distance < window) & (context >= scoring.earliest)
         if scoring.cap is None and scoring.sinks is None:
             mixed = scaled_dot_product_attention(
                 q[None], k[None], v[None], visible, scale=scoring.scale

@@ -41,7 +41,8 @@ KERNEL(32 * WARPS, DIM > 128 ? 1 : 16 / WARPS)
 attend_decode(u16* out, const u16* queries, const u16* cache, const Counts* counts,
               const int* positions, const int* tables, const int* blocks, float* partials,
               int* arrivals, const Prefixes* prefixes, const float* prefix_partials,
-              int prefix_splits, const float* sinks, float scale, float cap, int window) {
+              int prefix_splits, const float* sinks, float scale, float cap, int window,
+              int earliest) {
   auto attend = [&](const Share share) {
     const int thread = opaque(threadIdx.x), team = thread / (32 * TEAM);
     const int g = thread % 32 / 4, t = thread % 4;
@@ -50,7 +51,7 @@ attend_decode(u16* out, const u16* queries, const u16* cache, const Counts* coun
     const int first_head = kv_head * GROUP_HEADS + skipped, heads = min(8, GROUP_HEADS - skipped);
     const int row = share.row, split = share.split;
     const int last = positions[row];
-    const int first = prefix_partials ? prefixes->tokens()[row] : max(0, last - window + 1);
+    const int first = prefix_partials ? prefixes->tokens()[row] : max(earliest, last - window + 1);
     const int* table = blocks + tables[row];
     const int splits = min(share.max_splits, (last / BLOCK - first / BLOCK) / TEAMS + 1);
     if (row >= counts->decodes || split >= splits) return await_previous_kernel();

@@ -12,7 +12,7 @@ static_assert(BACK <= RUN);
 KERNEL(32 * WARPS)
 delta_convolve(u16* mixed, const u16* qkv, int qkv_stride, const float* conv_weights, float* pool,
                int pool_blocks, int first_word, const Counts* counts, const int* positions,
-               const int* tables, const int* blocks, const Prefill* prefills,
+               const int* tables, const int* blocks, const Span* prefills,
                const RowTile* tiles) {
   const int channel = blockIdx.x * DIM + threadIdx.x % 32 * LANE;
   Vector<float, LANE> taps[CONV_WIDTH];
@@ -28,7 +28,7 @@ delta_convolve(u16* mixed, const u16* qkv, int qkv_stride, const float* conv_wei
   };
 
   for (int number = blockIdx.y; number < counts->tiles; number += gridDim.y) {
-    const Prefill prefill = prefills[tiles[number].prefill];
+    const Span prefill = prefills[tiles[number].prefill];
     const int first = tiles[number].first_row + threadIdx.x / 32 * RUN;
     const int end = prefill.first_row + prefill.rows;
     if (first >= end) continue;

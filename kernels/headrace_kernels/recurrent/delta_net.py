@@ -4,13 +4,14 @@ For each head and token: S = decay * S, then S += key * (beta * (value - S^T key
 output is S^T query.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import silu, softplus
 
 from headrace_kernels import runtime
-from headrace_kernels.batch import TILE_ROWS, Batch
+from headrace_kernels.batch import TILE_ROWS, Batch, Counts
 from headrace_kernels.recurrent.state import RING, DeltaHeads, State, StateCache
 from headrace_kernels.runtime import Gpu, ceil_div, require
 from headrace_kernels.runtime.kernel import Argument, Kernel
@@ -71,9 +72,13 @@ class _Launch:
 
     def decode(self) -> None:
         heads, rows = self.heads, self.batch.max_decodes
-        tiling = decode_constants(heads, rows, self.gpu.multiprocessors)
+        multiprocessors, has_drafts = self.gpu.multiprocessors, self.batch.has_drafts
+        tiling = decode_constants(heads, rows, multiprocessors, has_drafts)
+        # Runs are fewer than rows, and even a block that finds none takes a microsecond.
+        one_wave = ceil_div(2 * multiprocessors, heads.values)
+        runs = min(rows, max(rows // 4, one_wave)) if has_drafts else rows
         self._kernel("delta_decode", **tiling).launch(
-            (heads.values, rows, 1),
+            (heads.values, runs, 1),
             2 * heads.dim,
             out=self.out,
             qkv=self.qkv,
@@ -82,6 +87,7 @@ class _Launch:
             conv_weights=self.weights.convolution,
             decay_rates=self.weights.decay_rates,
             decay_biases=self.weights.decay_biases,
+            runs=self.batch.runs,
             **self._state_arguments(),
         )
 
@@ -152,12 +158,14 @@ def state_constants(heads: DeltaHeads, planes: int, slice_words: int) -> dict[st
     }
 
 
-def decode_constants(heads: DeltaHeads, rows: int, multiprocessors: int) -> dict[str, int]:
+def decode_constants(
+    heads: DeltaHeads, rows: int, multiprocessors: int, has_drafts: bool
+) -> dict[str, int]:
     """With one wave of blocks, each fetches its whole matrix early. With more, occupancy counts."""
     part_rows = heads.dim // 8
-    if heads.values * rows <= 2 * multiprocessors:
-        return {"DEPTH": part_rows, "RESIDENT": 2}
-    return {"DEPTH": min(part_rows, 8), "RESIDENT": 3}
+    if has_drafts or heads.values * rows <= 2 * multiprocessors:
+        return {"DEPTH": part_rows, "RESIDENT": 2, "DRAFTS": has_drafts}
+    return {"DEPTH": min(part_rows, 8), "RESIDENT": 3, "DRAFTS": False}
 
 
 def delta_net_reference(
@@ -169,9 +177,10 @@ def delta_net_reference(
     weights: DeltaWeights,
 ) -> torch.Tensor:
     out = qkv.new_zeros(batch.rows, heads.values, heads.dim)
+    decodes = Counts(*batch.counts.tolist()).decodes
     for rows, start, table in batch.sequences():
         decay_logits, beta_logits = gates[rows].float().chunk(2, dim=1)
-        decays = torch.exp(-weights.decay_rates * softplus(decay_logits + weights.decay_biases))
+        log_decays = -weights.decay_rates * softplus(decay_logits + weights.decay_biases)
         with cache.opened(table, heads) as state:
             mixed = _convolve(qkv[rows].float(), weights.convolution, state, start)
             q, k, v = mixed.view(len(mixed), -1, heads.dim).split(
@@ -179,27 +188,49 @@ def delta_net_reference(
             )
             q, k = (_unit(x).repeat_interleave(heads.values // heads.keys, dim=1) for x in (q, k))
 
-            matrices, outputs = state.folded(start), []
+            matrices, outputs, updates = state.folded(start), [], []
+            is_decode = rows.start < decodes
+            if is_decode and (start == 0 or state.pending(start) + len(k) > RING):
+                _save(state, matrices, start)
             for query, key, value, decay, beta in zip(
-                q, k, v, decays, beta_logits.sigmoid(), strict=True
+                q, k, v, log_decays.exp(), beta_logits.sigmoid(), strict=True
             ):
                 matrices *= decay[:, None, None]
-                update = beta[:, None, None] * (value[:, None] - key[:, None] @ matrices)
-                matrices.baddbmm_(key[:, :, None], update)
+                updates.append(beta[:, None, None] * (value[:, None] - key[:, None] @ matrices))
+                matrices.baddbmm_(key[:, :, None], updates[-1])
                 outputs.append((query[:, None] @ matrices)[:, 0])
             out[rows] = torch.stack(outputs) * heads.dim**-0.5
-            state.matrices.copy_(matrices)
-            state.rings.zero_()
+            if is_decode:
+                _add_to_ring(state, start, k.transpose(0, 1), torch.cat(updates, 1), log_decays.T)
+            else:
+                _save(state, matrices, start + len(k))
     return out.flatten(1)
 
 
+def _save(state: State, matrices: torch.Tensor, tokens: int) -> None:
+    state.matrices.copy_(matrices)
+    state.folded_tokens.fill_(tokens)
+
+
+def _add_to_ring(
+    state: State, start: int, keys: torch.Tensor, updates: torch.Tensor, log_decays: torch.Tensor
+) -> None:
+    """Each is [heads, rows, ...]."""
+    pending, (_, count, dim) = state.pending(start), keys.shape
+    decays = log_decays.cumsum(1) / math.log(2)
+    if pending:
+        decays += state.rings[:, pending - 1, 2 * dim, None]
+    entries = torch.cat([keys, updates, decays[..., None]], -1)
+    state.rings[:, pending : pending + count, : 2 * dim + 1] = entries
+
+
 def _convolve(inputs: torch.Tensor, taps: torch.Tensor, state: State, start: int) -> torch.Tensor:
-    width, count = len(taps), len(inputs)
-    positions = torch.arange(start - width + 1, start + count, device=inputs.device)
-    before = positions[: width - 1]
-    earlier = state.history[before % width].masked_fill(before[:, None] < 0, 0)
+    count, kept = len(inputs), len(state.history)
+    positions = torch.arange(start - len(taps) + 1, start + count, device=inputs.device)
+    before = positions[: len(taps) - 1]
+    earlier = state.history[before % kept].masked_fill(before[:, None] < 0, 0)
     padded = torch.cat([earlier, inputs])
-    state.history[positions[count:] % width] = padded[count:]
+    state.history[positions[-kept:] % kept] = padded[-kept:]
     return silu(torch.stack([tap * padded[i : i + count] for i, tap in enumerate(taps)]).sum(0))
 
 

@@ -133,7 +133,7 @@ __device__ inline void each_element(Matrix& matrix, Visit visit) {
 // Reads the state, with whatever decode steps have left in the ring folded in.
 __device__ inline void restore(Matrix& matrix, Ring& ring, const State& state, int head,
                                int position) {
-  const int pending = pending_at(position);
+  const int pending = state.pending(head, position);
   ring.fetch<THREADS>(state, head, pending);
   __syncthreads();
   const float total_decay = ring.total_decay(pending), kept = fast_exp2(total_decay);
@@ -147,16 +147,15 @@ __device__ inline void restore(Matrix& matrix, Ring& ring, const State& state, i
   }
 }
 
-__device__ inline void save(Matrix& matrix, const State& state, int head) {
+__device__ inline void save(Matrix& matrix, const State& state, int head, int position) {
   each_element(matrix, [&](float& sum, int k, int v) { *state.matrix(head, k, v) = sum; });
-  for (int word = 4 * threadIdx.x; word < RING * ENTRY_WORDS; word += 4 * THREADS)
-    store(state.ring(head, word), Vector<float, 4>{});
+  if (threadIdx.x == 0) state.folded(head) = position;
 }
 
 KERNEL(THREADS, 1)
 delta_scan(u16* out, const u16* mixed, const Factors* factors, float* pool, int pool_blocks,
            int first_word, const Counts* counts, const int* positions, const int* tables,
-           const int* blocks, const Prefill* prefills) {
+           const int* blocks, const Span* prefills) {
   __shared__ Shared shared;
   const int head = blockIdx.x, g = threadIdx.x % 32 / 4;
   const int column = head * DIM + threadIdx.x / 32 * 16 + threadIdx.x % 4 * 2;
@@ -201,6 +200,6 @@ delta_scan(u16* out, const u16* mixed, const Factors* factors, float* pool, int 
             *reinterpret_cast<u32*>(out + i64(own_row) * HEADS * DIM + column + 8 * r) = pair;
         }
     }
-    save(matrix, state(), head);
+    save(matrix, state(), head, positions[end - 1] + 1);
   }
 }

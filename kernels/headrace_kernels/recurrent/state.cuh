@@ -18,10 +18,8 @@ struct alignas(16) RingEntry {
   float decay, unused[3];  // from the last fold, up to and including this token
 };
 constexpr int ENTRY_WORDS = sizeof(RingEntry) / 4;
-constexpr int HEAD_WORDS = DIM * DIM + RING * ENTRY_WORDS;
-
-// How many entries of the ring are in use, when `position` is the next token.
-__device__ inline int pending_at(int position) { return position ? (position - 1) % RING + 1 : 0; }
+constexpr int HEAD_WORDS = DIM * DIM + RING * ENTRY_WORDS + 4;
+constexpr int HISTORY = CONV_WIDTH - 1 + RING;
 
 // The state is a run of words that is cut into slices, which lie in the blocks of its table. A
 // slice is a multiple of 16 bytes, so an aligned vector never straddles two.
@@ -42,9 +40,17 @@ struct State {
   __device__ float* ring(int head, int word) const {
     return at(head * HEAD_WORDS + DIM * DIM + word);
   }
-  // The convolution's input at one of the last CONV_WIDTH positions.
+  // How many tokens the matrix holds.
+  __device__ int& folded(int head) const {
+    return *reinterpret_cast<int*>(ring(head, RING * ENTRY_WORDS));
+  }
+  // How many entries of the ring are in use, when `position` is the next token.
+  __device__ int pending(int head, int position) const {
+    return position ? position - folded(head) : 0;
+  }
+  // The convolution's input at one of the last HISTORY positions.
   __device__ float* history(int position, int channel) const {
-    return at(HEADS * HEAD_WORDS + position % CONV_WIDTH * CHANNELS + channel);
+    return at(HEADS * HEAD_WORDS + position % HISTORY * CHANNELS + channel);
   }
 };
 

@@ -4,11 +4,15 @@ One sequence's state in one layer is a run of float32 words:
 
     for each head   the matrix [key dimension, value dimension]
                     the ring: RING entries of (key, update, log2 of the decay since the last fold)
-    history         the convolution's last inputs, [position % conv_width, channels]
+                    how many tokens the matrix holds, as an int32, padded to four words
+    history         the convolution's last inputs, [position % history, channels]
 
-Writing the matrix back at every token would double decoding's memory traffic. So a token only
-takes the ring's entry `position % RING`, and a full ring is folded into the matrix by the next.
-A prefill folds everything, and leaves entries of zeros, which add nothing.
+Writing the matrix back at every token would double decoding's memory traffic. So a decode only adds
+its rows to the ring, and first folds the ring into the matrix if they would not fit. A prefill
+folds everything.
+
+Only earlier steps' tokens are ever folded. So the next step may start after any of a decode's rows,
+and that is all it takes to reject a draft.
 """
 
 from collections.abc import Iterator
@@ -19,7 +23,7 @@ import torch
 
 from headrace_kernels.runtime import ceil_div
 
-RING = 8
+RING = 8  # also the most rows that one sequence can decode in a step
 HEAD_DIMS = (32, 64, 128)
 MAX_CONV_WIDTH = 8
 
@@ -37,11 +41,15 @@ class DeltaHeads:
 
     @property
     def head_words(self) -> int:
-        return self.dim * self.dim + RING * (2 * self.dim + 4)
+        return self.dim * self.dim + RING * (2 * self.dim + 4) + 4
+
+    @property
+    def history(self) -> int:
+        return self.conv_width - 1 + RING
 
     @property
     def state_words(self) -> int:
-        return self.values * self.head_words + self.conv_width * self.channels
+        return self.values * self.head_words + self.history * self.channels
 
 
 @dataclass(frozen=True)
@@ -50,13 +58,20 @@ class State:
 
     matrices: torch.Tensor  # [heads, dim, dim]
     rings: torch.Tensor  # [heads, RING, entry]
-    history: torch.Tensor  # [conv_width, channels]
+    folded_tokens: torch.Tensor  # int32 [heads], all equal
+    history: torch.Tensor  # [history, channels]
+
+    def pending(self, position: int) -> int:
+        """How many entries of the ring are in use, when `position` is the next token."""
+        return position - int(self.folded_tokens[0]) if position else 0
 
     def folded(self, position: int) -> torch.Tensor:
         """The true matrices before the token at `position`."""
         if position == 0:
             return torch.zeros_like(self.matrices)
-        dim, pending = self.matrices.shape[1], (position - 1) % RING + 1
+        dim, pending = self.matrices.shape[1], self.pending(position)
+        if not pending:
+            return self.matrices.clone()
         keys, updates, decays, _ = self.rings[:, :pending].split([dim, dim, 1, 3], dim=-1)
         total = decays[:, -1:]
         return torch.baddbmm(
@@ -89,7 +104,8 @@ class StateCache:
         of_heads = words[: heads.values * heads.head_words].view(heads.values, -1)
         yield State(
             of_heads[:, : heads.dim**2].unflatten(1, (heads.dim, heads.dim)),
-            of_heads[:, heads.dim**2 :].unflatten(1, (RING, -1)),
-            words[of_heads.numel() :].view(heads.conv_width, -1),
+            of_heads[:, heads.dim**2 : -4].unflatten(1, (RING, -1)),
+            of_heads[:, -4].view(torch.int32),
+            words[of_heads.numel() :].view(heads.history, -1),
         )
         self.pool[where] = copy

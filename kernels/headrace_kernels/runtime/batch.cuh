@@ -8,10 +8,10 @@
 constexpr int TILE_ROWS = 64, MAX_PREFIXES = 16;
 
 struct Counts {
-  int decodes, prefills, tiles, prefixes, long_decodes;
+  int decodes, runs, prefills, tiles, prefixes, long_decodes;
 };
 
-struct Prefill {  // all the rows that one sequence has in this step
+struct Span {  // all the rows that one sequence has in this step
   int first_row, rows;
 };
 

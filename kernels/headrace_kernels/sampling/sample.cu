@@ -5,17 +5,28 @@
 // and top_p each become a greatest depth; the last two are found by three rounds of a histogram
 // over ten bits. The draw is an exponential race among the tokens left, on hashed noise. All sums
 // that decide anything are integers or in fixed order, so a draw can be repeated.
+//
+// A sequence with drafts has a row after its latest token, and one after each draft. Each row is
+// drawn as if the drafts before it were right, and the last block to finish finds how many were.
 #include "common.cuh"
 
 constexpr int THREADS = 1024;  // and bins in the histogram
 constexpr int NOBODY = 0x7fffffff;
+constexpr int REJECTED = -2;
 constexpr float PER_NAT = 1 << 25;
 constexpr u32 ABYSS = (1u << 30) - 1;  // 32 nats down: never drawn
 
 struct Draw {  // as sample.py packs it
-  int position, mask_start, mask_words, slot, top_k, penalized, biased;
+  int position, mask_start, mask_words, row, rows, lags, slot, top_k, penalized, biased;
   u32 key[2];
   float temperature, top_p, min_p, presence, frequency, repetition;
+  int end_tokens[4];
+
+  __device__ bool ends_at(int token) const {
+    bool found = false;
+    UNROLL for (const int end : end_tokens) found |= token == end;
+    return found;
+  }
 };
 
 template <class Visit>
@@ -116,13 +127,27 @@ __device__ inline int race(const Draw& draw, const float* logits, float top) {
   return winner.token;
 }
 
-// `seen` is [slot][VOCAB]: twice the times a token was generated, plus 1 if it is in the prompt.
-// A row with NaN, +inf or nothing finite gets -1 in `chosen`, and 0 in `latest`.
+// Keeps the drafts that equal the draws before them, and one draw more.
+__device__ inline int accept(const Draw& draw, volatile int* drawn, int* run, int* seen) {
+  int kept = 0;
+  while (kept + 1 < draw.rows && drawn[kept] == run[kept + 1] && !draw.ends_at(drawn[kept])) ++kept;
+  for (int row = 0; row < draw.rows; ++row) {
+    if (row > kept) drawn[row] = REJECTED;
+    else if (draw.penalized && drawn[row] >= 0) seen[drawn[row]] += 2;
+  }
+  run[0] = max(int(drawn[kept]), 0);
+  return kept;
+}
+
+// `SamplerState` in sample.py describes the tensors. A row with NaN, +inf or nothing finite gets -1
+// in `chosen`, and 0 in its run. If `chosen` is null, each draw becomes the draft after its row.
 KERNEL(THREADS)
-sample(int* chosen, int* latest, float* all_logits, const Draw* draws, int* all_seen,
-       const float* all_biases, const u32* masks) {
+sample(int* chosen, int* runs, int* accepted, int* arrivals, float* all_logits, const Draw* draws,
+       int* all_seen, const float* all_biases, const u32* masks) {
   await_previous_kernel();
-  const Draw draw = draws[blockIdx.x];
+  Draw draw = draws[blockIdx.x];
+  if (draw.lags) draw.position += accepted[draw.slot];
+  int* run = runs + draw.slot * RUN;
   float* logits = all_logits + i64(blockIdx.x) * VOCAB;
   int* seen = all_seen + i64(draw.slot) * VOCAB;
   const float* biases = all_biases + i64(draw.slot) * VOCAB;
@@ -130,7 +155,9 @@ sample(int* chosen, int* latest, float* all_logits, const Draw* draws, int* all_
   if (draw.penalized || draw.biased || draw.mask_words) {
     each_token(logits, [&](int token, float logit) {
       if (draw.biased) logit += biases[token];
-      if (const int times = draw.penalized ? seen[token] : 0) {
+      int times = draw.penalized ? seen[token] : 0;
+      for (int i = 1; draw.penalized && i <= draw.row; ++i) times += 2 * (run[i] == token);
+      if (times) {
         logit = logit > 0 ? logit / draw.repetition : logit * draw.repetition;
         if (times > 1) logit -= draw.presence + draw.frequency * (times / 2);
       }
@@ -149,8 +176,12 @@ sample(int* chosen, int* latest, float* all_logits, const Draw* draws, int* all_
   const bool sound = fabsf(best.score) < INF;
   const int token =
       !sound ? -1 : draw.temperature > 0 ? race(draw, logits, best.score) : best.token;
+  if (!chosen) {
+    if (threadIdx.x == 0) run[draw.row + 1] = max(token, 0);
+    return;
+  }
+  if (threadIdx.x == 0) chosen[blockIdx.x] = token;
+  if (draw.rows > 1 && !arrives_last(arrivals + draw.slot, draw.rows)) return;
   if (threadIdx.x) return;
-  chosen[blockIdx.x] = token;
-  latest[draw.slot] = max(token, 0);
-  if (draw.penalized && sound) seen[token] += 2;
+  accepted[draw.slot] = accept(draw, chosen + blockIdx.x - draw.row, run, seen);
 }

@@ -1,6 +1,7 @@
 """Choosing tokens: bias, penalties, mask, temperature, min_p, top_k, top_p, then a draw."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,10 +9,13 @@ import numpy as np
 import torch
 
 from headrace_kernels import runtime
-from headrace_kernels.runtime import require
+from headrace_kernels.runtime import Gpu, require
+from headrace_kernels.runtime.arrivals import arrivals
 
-_DRAW = struct.Struct("<7i2I6f")
+_DRAW = struct.Struct("<10i2I6f4i")
 DRAW_WORDS = _DRAW.size // 4
+END_TOKENS = 4
+REJECTED = -2  # in place of a draw that followed a wrong draft
 
 
 class Draw(NamedTuple):
@@ -20,6 +24,9 @@ class Draw(NamedTuple):
     position: int = 0
     mask_start: int = 0
     mask_words: int = 0  # 0: no mask. Tokens beyond its end are not allowed.
+    row: int = 0  # how many of its slot's drafts come before it
+    rows: int = 1  # that its slot draws, which are neighbours
+    lags: bool = False  # the position lacks the drafts that its slot last accepted
     slot: int = 0  # its row of the SamplerState
     top_k: int = 0
     penalized: bool = False
@@ -32,16 +39,23 @@ class Draw(NamedTuple):
     presence: float = 0.0
     frequency: float = 0.0
     repetition: float = 1.0
+    end_tokens: tuple[int, ...] = ()  # no draft is accepted after one of the first END_TOKENS
 
     def pack(self) -> bytes:
-        return _DRAW.pack(*self)
+        return _DRAW.pack(*self[:-1], *(*self.end_tokens, *[-1] * END_TOKENS)[:END_TOKENS])
+
+    @classmethod
+    def unpack_all(cls, words: torch.Tensor) -> Iterator["Draw"]:
+        for fields in _DRAW.iter_unpack(words.cpu().numpy().tobytes()):
+            yield cls._make((*fields[:-END_TOKENS], fields[-END_TOKENS:]))
 
 
 @dataclass(frozen=True)
 class SamplerState:
     """What each running sequence keeps on the device, in the row numbered by its slot."""
 
-    latest: torch.Tensor  # int32 [slots]: the token last drawn
+    runs: torch.Tensor  # int32 [slots, 1 + the most drafts]: the token last drawn, then drafts
+    accepted: torch.Tensor  # int32 [slots]: how many drafts that draw accepted
     seen: torch.Tensor  # int32 [slots, vocab]: 2 x the times generated, + 1 if in the prompt
     biases: torch.Tensor  # float32 [slots, vocab]
 
@@ -49,42 +63,81 @@ class SamplerState:
 def sample(
     logits: torch.Tensor, draws: torch.Tensor, state: SamplerState, masks: torch.Tensor
 ) -> torch.Tensor:
-    """A token for each row, or -1 where the logits are not numbers. Overwrites `logits`."""
+    """A token for each row, REJECTED, or -1 for logits that are not numbers. Spoils `logits`."""
     gpu = runtime.gpu_of(logits)
     if gpu is None:
         return sample_reference(logits, draws, state, masks)
+    chosen = draws.new_empty(len(logits))
+    _launch(gpu, chosen, logits, draws, state, masks)
+    return chosen
 
-    rows, vocab = len(logits), state.seen.shape[1]
+
+def sample_drafts(logits: torch.Tensor, draws: torch.Tensor, state: SamplerState) -> None:
+    """Each token becomes the draft after its row. The noise is that of the draw which checks it."""
+    gpu = runtime.gpu_of(logits)
+    if gpu is None:
+        sample_drafts_reference(logits, draws, state)
+    else:
+        _launch(gpu, None, logits, draws, state, None)
+
+
+def _launch(
+    gpu: Gpu,
+    chosen: torch.Tensor | None,
+    logits: torch.Tensor,
+    draws: torch.Tensor,
+    state: SamplerState,
+    masks: torch.Tensor | None,
+) -> None:
+    rows, (slots, vocab) = len(logits), state.seen.shape
     require(logits, torch.float32, rows, vocab)
     require(draws, torch.int32, rows * DRAW_WORDS)
-    chosen = draws.new_empty(rows)
-    kernel = gpu.kernel("sample", torch.float16, VOCAB=vocab)
-    kernel.launch(
+    gpu.kernel("sample", torch.float16, VOCAB=vocab, RUN=state.runs.shape[1]).launch(
         (rows, 1, 1),
         1024,
         chosen=chosen,
-        latest=state.latest,
+        runs=state.runs,
+        accepted=state.accepted,
+        arrivals=arrivals(logits.device, slots),
         all_logits=logits,
         draws=draws,
         all_seen=state.seen,
         all_biases=state.biases,
         masks=masks,
     )
-    return chosen
 
 
 def sample_reference(
     logits: torch.Tensor, draws: torch.Tensor, state: SamplerState, masks: torch.Tensor
 ) -> torch.Tensor:
-    chosen = []
-    for row, fields in zip(logits, _DRAW.iter_unpack(draws.cpu().numpy().tobytes()), strict=True):
-        draw = Draw(*fields)
+    chosen: list[int] = []
+    for row, draw in zip(logits, _caught_up(draws, state), strict=True):
+        run = state.runs[draw.slot]
+        if draw.row and (chosen[-1] != run[draw.row] or chosen[-1] in draw.end_tokens):
+            chosen.append(REJECTED)
+            continue
         token = _choose(_adjusted(row, draw, state, masks), draw)
-        state.latest[draw.slot] = max(token, 0)
+        run[0], state.accepted[draw.slot] = max(token, 0), draw.row
         if draw.penalized and token >= 0:
             state.seen[draw.slot, token] += 2
         chosen.append(token)
     return draws.new_tensor(chosen)
+
+
+def sample_drafts_reference(logits: torch.Tensor, draws: torch.Tensor, state: SamplerState) -> None:
+    for row, draw in zip(logits, _caught_up(draws, state), strict=True):
+        run, seen = state.runs[draw.slot], state.seen[draw.slot]
+        before = run[1 : draw.row + 1]
+        seen.index_add_(0, before, torch.full_like(before, 2))
+        run[draw.row + 1] = max(_choose(_adjusted(row, draw, state, draws[:0]), draw), 0)
+        seen.index_add_(0, before, torch.full_like(before, -2))
+
+
+def _caught_up(draws: torch.Tensor, state: SamplerState) -> list[Draw]:
+    return [
+        draw._replace(position=draw.position + draw.lags * int(state.accepted[draw.slot]))
+        for draw in Draw.unpack_all(draws)
+    ]
 
 
 def _adjusted(

@@ -143,6 +143,14 @@ class CacheManager:
             self._share_duplicates(allocation)
         if self._has_windows:
             self._free_behind_windows(allocation, computed)
+        if not self.extend(allocation, computed, wanted):
+            return False
+        if allocation.snapshot_points and allocation.snapshot_points[0] == computed:
+            self._take_snapshot(allocation, allocation.snapshot_points.pop(0))
+        return True
+
+    def extend(self, allocation: Allocation, computed: int, wanted: int) -> bool:
+        """Only add the blocks that `wanted` tokens need. False if there is no room."""
         missing = self._missing(allocation.tables, computed, wanted)
         if any(missing):
             if sum(missing) > self._pool.free:
@@ -151,15 +159,14 @@ class CacheManager:
             for group, count in enumerate(missing):
                 tables[group] = tables[group] + array("i", self._pool.allocate(count))
             allocation.tables = tuple(tables)
-        if allocation.snapshot_points and allocation.snapshot_points[0] == computed:
-            self._take_snapshot(allocation, allocation.snapshot_points.pop(0))
         return True
 
     def publish(self, allocation: Allocation, computed: int) -> None:
         """Let other sequences find the blocks that are full once `computed` tokens are.
 
         Those tokens need only be planned. That is safe even within a step, as each layer stores all
-        its keys and values before any row attends.
+        its keys and values before any row attends. A block is named only for tokens that the
+        host has read, so never for a draft.
         """
         if computed // BLOCK_TOKENS == allocation.named_blocks:
             return
@@ -229,7 +236,7 @@ class CacheManager:
             if window:
                 most_held = window_blocks(window, self._step_tokens)
                 reach = min(reach, first_visible_block(window, computed) + most_held)
-            missing.append(reach - len(table))
+            missing.append(max(0, reach - len(table)))  # rejected drafts may have left more
         return missing
 
     def _share_duplicates(self, allocation: Allocation) -> None:

@@ -41,7 +41,7 @@ class BatchingEngine:
             step.draw(Masks())
         outputs = scheduler.settle(previous.wait()) if previous else []
         if step and masked:
-            step.draw(scheduler.masks())
+            step.draw(scheduler.masks(step.drafts))
         self.load = scheduler.load()
         return outputs
 

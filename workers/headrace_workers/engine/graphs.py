@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 from headrace_kernels.attention.hints import MIN_SHARING_DECODES
+from headrace_workers.engine.arrangement import StepShape
 from headrace_workers.engine.interface import Limits
-from headrace_workers.engine.staging import StepShape
+from headrace_workers.engine.plan import DECODE_ROWS
 
-_DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512)  # larger steps outlast their launches
 MAX_GRAPH_ROWS = 512
 
@@ -22,7 +22,12 @@ def graph_shapes(limits: Limits) -> list[StepShape]:
         return sizes[: too_small + 1]
 
     slots, tokens = limits.max_sequences, limits.step_tokens
-    shapes = [StepShape(n, n, False) for n in needed(_DECODE_ROWS, min(slots, tokens))]
+    # Only a delta net has other kernels for drafts.
+    apart = limits.recurrent and limits.max_drafts
+    plain = needed(DECODE_ROWS, min(slots if apart else limits.decode_rows, tokens))
+    drafting = needed(DECODE_ROWS, min(limits.decode_rows, tokens))[1:] if apart else ()
+    shapes = [StepShape(n, n, False) for n in plain]
+    shapes += [StepShape(n, n, False, has_drafts=True) for n in drafting]
     shapes += [StepShape(n, min(n, slots), True) for n in needed(_MIXED_ROWS, tokens)]
     shapes += [
         replace(shape, has_shared_prefix=True)
@@ -40,6 +45,7 @@ def padded_shape(shape: StepShape, captured: Iterable[StepShape]) -> StepShape |
         if other.rows >= shape.rows
         and other.has_prefill == shape.has_prefill
         and other.has_shared_prefix == shape.has_shared_prefix
+        and other.has_drafts == shape.has_drafts
     )
     return min(fitting, key=lambda other: other.rows, default=None)
 

@@ -10,6 +10,8 @@ from msgspec import Struct
 Finish = Literal["stop", "length", "error"]
 """Why a request ended: an end token, its token limit, or what `Output.error` says."""
 
+MAX_DRAFTS = 15
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -32,11 +34,17 @@ class Constraint(Protocol):
 
     @property
     def binds(self) -> bool:
-        """If not, the next two tokens need no mask."""
+        """If not, the tokens of the next two steps need no mask."""
+
+    @property
+    def takes_drafts(self) -> bool: ...
 
     @classmethod
-    def masks(cls, constraints: Sequence[Self]) -> "array[int]":
-        """An equal run of int32 words for each, in which bit i is set if token i may come next."""
+    def masks(cls, constraints: Sequence[Self], drafts: Sequence[list[int]]) -> "array[int]":
+        """Equal runs of int32 words, in which bit i is set if token i may come next.
+
+        Each constraint has one as it stands, and one for after each of its drafts.
+        """
 
     def advance(self, token: int) -> str | None:
         """Returns the reason, if the grammar cannot go on."""
@@ -58,6 +66,7 @@ class Request:
     header_tokens: int = 0  # how many of the prompt's last tokens open a chat's assistant turn
     tenant: str = ""  # the tenants that have prompts to prefill share each step
     weight: float = 1.0  # its tenant's, in that sharing
+    prediction: Sequence[int] = ()  # what the output is likely to be, for drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +98,13 @@ class Limits:
     vocab_size: int
     recurrent: bool = False  # the model has a recurrent state, so `header_tokens` matters
     long_from: int | None = None  # longrope: the length from which sequences are rotated otherwise
+    max_drafts: int = 0  # for one sequence in one step
+    has_draft_head: bool = False
+
+    @property
+    def decode_rows(self) -> int:
+        """The most rows that draw in one step. Drafts seldom pay beyond 128."""
+        return max(self.max_sequences, min(self.max_sequences * (1 + self.max_drafts), 128))
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +119,8 @@ class Load:
     idle_blocks: int  # which live requests may take
     block_tokens: float  # the tokens of one sequence that a block holds, on average over its layers
     state_blocks: int  # what each sequence needs besides, however short it is
+    drafted_tokens: int = 0  # these two since the start
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +136,7 @@ class EngineOptions:
     cache_tokens: int | None = None
     weight_only: bool = False  # activations stay in 16 bits, whatever the checkpoint declares
     gpu_memory_share: float | None = None  # of a GPU's whole memory, the most to plan for
+    speculate: bool = True
 
 
 class Engine(Protocol):

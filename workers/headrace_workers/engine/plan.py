@@ -13,6 +13,9 @@ from msgspec import Struct
 from headrace_workers.cache.manager import BlockCopy
 from headrace_workers.engine.interface import Logprobs, Sampling
 
+DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+"""The sizes to which a step of decodes is padded."""
+
 
 class Admission(NamedTuple):
     """A sequence that is new to its slot."""
@@ -21,10 +24,15 @@ class Admission(NamedTuple):
     sampling: Sampling
     tokens: "array[int]"  # all that are known, for the penalties
     prompt_length: int
+    end_tokens: tuple[int, ...] = ()
 
 
 class Chunk(Struct, frozen=True, gc=False):
     """Consecutive positions of one sequence, to be computed in one step.
+
+    A decode's rows are its sequence's latest token and then any drafts. If that token is still
+    unread, so is the number of drafts that were accepted before it. The chunk then gives the
+    earliest positions that it could have, and the device moves it on by up to `slack`.
 
     Hundreds are made for each step, so they are kept out of the garbage collector's way.
     """
@@ -32,15 +40,22 @@ class Chunk(Struct, frozen=True, gc=False):
     slot: int
     start: int
     end: int
-    tokens: "array[int]"  # from `start` on; empty if it is the slot's last draw, still unread
+    tokens: "array[int]"  # from `start` on, but for drafts; empty if it is an unread draw
     tables: "tuple[array[int], ...]"  # in the order of the cache's layout
-    draws: int = 0  # a token is drawn after each of this many rows, at the chunk's end
+    draws: bool = False  # a token after its last known one, and one after each draft
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     scored: "array[int] | None" = None  # the tokens that follow its rows, to report logprobs for
+    slack: int = 0
+    drafts: int = 0
+    guess: "array[int] | None" = None  # tokens from `start + 1` on; without it, the head drafts
 
     @property
     def rows(self) -> int:
         return self.end - self.start
+
+    @property
+    def is_decode(self) -> bool:
+        return self.end - self.start - self.drafts == 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +66,10 @@ class Plan:
 
 
 class Masks(NamedTuple):
-    """For each of `slots`, an equal run of words in which bit i is set if token i may be drawn."""
+    """For each of `slots`, an equal run of words in which bit i is set if token i may be drawn.
+
+    A slot is listed once for each of its draws.
+    """
 
     slots: tuple[int, ...] = ()
     words: "array[int]" = array("i")
@@ -64,9 +82,13 @@ class Results:
     tokens: dict[int, list[int]]  # negative where the logits were not numbers
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     scores: dict[int, list[Logprobs]] = field(default_factory=dict)  # of `Chunk.scored`
+    seconds: float = 0.0  # that the device spent
 
 
 class Step(Protocol):
+    def drafts(self) -> dict[int, list[int]]:
+        """By slot. This waits for the drafters, but not for the forward pass."""
+
     def draw(self, masks: Masks) -> None:
         """Queue the sampler."""
 

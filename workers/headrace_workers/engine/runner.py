@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -9,14 +10,16 @@ import torch
 from headrace_kernels import runtime
 from headrace_kernels.elementwise.copy_blocks import copy_blocks
 from headrace_workers.cache.layout import CacheLayout
+from headrace_workers.engine.arrangement import Arrangement, StepShape
+from headrace_workers.engine.drafters import Drafter, GuessDrafter, HeadDrafter
 from headrace_workers.engine.graphs import MAX_GRAPH_ROWS, Graphs, padded_shape
 from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.plan import Plan
 from headrace_workers.engine.sampler import Sampler
-from headrace_workers.engine.staging import Arrangement, Staging, StepShape
-from headrace_workers.engine.step import DeviceStep
+from headrace_workers.engine.staging import Staging
+from headrace_workers.engine.step import DeviceStep, Mark, PendingDrafts
 from headrace_workers.engine.transfer import upload
-from headrace_workers.model.interface import LayerCache, Model, StepInputs
+from headrace_workers.model.interface import LayerCache, Model
 
 
 class ModelRunner:
@@ -36,7 +39,15 @@ class ModelRunner:
             limits, layout, max(limits.step_tokens, MAX_GRAPH_ROWS), pool.device
         )
         self._sampler = Sampler(limits, pool.device)
-        self._logit_rows = limits.max_sequences  # the most that the memory plan allows for
+        self._logit_rows = limits.decode_rows  # the most that the memory plan allows for
+        self._drafters: list[Drafter] = [GuessDrafter(self._sampler, limits)]
+        self._head: HeadDrafter | None = None
+        if model.draft_head:  # whose cache is the layout's last
+            own_graphs = Graphs() if graphs else None
+            self._head = HeadDrafter(
+                model.draft_head, self._caches.pop(), self._sampler, limits, layout, own_graphs
+            )
+            self._drafters.append(self._head)
 
     @torch.inference_mode()
     def compile_for(self, shapes: Iterable[StepShape]) -> None:
@@ -46,42 +57,69 @@ class ModelRunner:
             return
         with gpu.rehearsal():
             for shape in shapes:
-                self._staging.fill(Arrangement(), shape)
+                self._staging.fill(Arrangement(), shape, self._sampler)
                 self._forward(shape)
+            if self._head:
+                self._head.rehearse()
+        if self._head:
+            self._head.rehearse()  # loads the output head's kernels, which no graph holds
+            self._head.capture()
 
     @torch.inference_mode()
     def capture(self, shape: StepShape) -> None:
         if self._graphs:
-            self._staging.fill(Arrangement(), shape)
+            self._staging.fill(Arrangement(), shape, self._sampler)
             self._graphs.capture(shape, self._forward)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> DeviceStep:
-        device = self._pool.device
+        device, head = self._pool.device, self._head
         for sources, targets in plan.copies:
             copy_blocks(self._pool, *upload(array("i", sources + targets), device).chunk(2))
         for admission in plan.admissions:
             self._sampler.admit(admission)
             self._staging.admit(admission)
+            if head:
+                head.admit(admission)
 
-        step = Arrangement.of(plan.chunks, self._layout)
-        chunks, shape = [*step.decodes, *step.prefills], step.shape
-        ends = list(accumulate(chunk.rows for chunk in chunks))
+        step, started = Arrangement.of(plan.chunks, self._layout), Mark(device)
+        drafting = [chunk for chunk in step.decodes if chunk.drafts]
+        for drafter in self._drafters if drafting else ():
+            drafter.draft(drafting)
+        drafts = PendingDrafts(drafting, self._sampler) if drafting else dict[int, list[int]]
+        hidden, ends = self._run(step)
+        chunks = step.chunks
+        after_draw = partial(head.keep, hidden, chunks, ends) if head else None
+        return DeviceStep(
+            chunks,
+            ends,
+            hidden,
+            self._model,
+            self._sampler,
+            self._logit_rows,
+            started,
+            drafts,
+            after_draw,
+        )
+
+    def _run(self, step: Arrangement) -> tuple[torch.Tensor, list[int]]:
+        """The hidden states, and where each chunk's end among them."""
+        chunks, shape = step.chunks, step.shape
+        ends = list(accumulate([chunk.end - chunk.start for chunk in chunks]))
         padded = padded_shape(shape, self._graphs.captured) if self._graphs else None
-        self._staging.fill(step, padded or shape)
+        self._staging.fill(step, padded or shape, self._sampler)
         if self._graphs and padded:
-            hidden = self._graphs.replay(padded)
-        elif step.prefills and not any(chunk.scored for chunk in chunks):
-            # Only the rows that draw need a result. Every chunk keeps one, so some always do.
-            kept = [max(chunk.draws, 1) for chunk in chunks]
-            rows = [row for end, n in zip(ends, kept, strict=True) for row in range(end - n, end)]
-            hidden = self._forward(shape, upload(array("i", rows), device))
-            ends = list(accumulate(kept))
-        else:
-            hidden = self._forward(shape)
-        return DeviceStep(chunks, ends, hidden, self._model, self._sampler, self._logit_rows)
+            return self._graphs.replay(padded), ends
+        if self._head or not step.prefills or any(chunk.scored or chunk.drafts for chunk in chunks):
+            return self._forward(shape), ends
+        # Only each chunk's last row needs a result.
+        last_rows = upload(array("i", [end - 1 for end in ends]), self._pool.device)
+        return self._forward(shape, last_rows), list(range(1, len(ends) + 1))
 
     def _forward(self, shape: StepShape, wanted_rows: torch.Tensor | None = None) -> torch.Tensor:
-        tokens, batches = self._staging.view(shape)
-        token_ids = self._sampler.token_ids.index_select(0, tokens)
-        return self._model.forward(StepInputs(token_ids, batches, wanted_rows), self._caches)
+        view = self._staging.view(shape)
+        inputs = view.inputs(self._sampler.token_ids, wanted_rows)
+        hidden = self._model.forward(inputs, self._caches)
+        if self._head:
+            self._head.read(hidden, inputs, view.first_rows)
+        return hidden

@@ -2,13 +2,15 @@
 
 import struct
 from array import array
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import torch
 
-from headrace_kernels.sampling.sample import Draw, SamplerState, sample
+from headrace_kernels.sampling.sample import Draw, SamplerState, sample, sample_drafts
+from headrace_workers.engine.arrangement import Row
 from headrace_workers.engine.interface import Limits
-from headrace_workers.engine.plan import Admission, Masks
+from headrace_workers.engine.plan import Admission, Chunk, Masks
 from headrace_workers.engine.transfer import upload
 
 _COLDEST = 1e-5  # any lower temperature is greedy
@@ -17,11 +19,15 @@ _COLDEST = 1e-5  # any lower temperature is greedy
 class Sampler:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         slots, vocab = limits.max_sequences, limits.vocab_size
-        self._device = device
-        # Maps a real id to itself, and `vocab + slot` to the token that the slot drew last.
-        self.token_ids = torch.arange(vocab + slots, dtype=torch.int32, device=device) % vocab
+        self._device, self._vocab, self._run = device, vocab, 1 + limits.max_drafts
+        # Maps a real id to itself. Each slot's latest token and drafts come after those.
+        places = torch.arange(vocab + slots * self._run, dtype=torch.int32, device=device)
+        self.token_ids = places % vocab
+        self.runs = self.token_ids[vocab:].view(slots, self._run)
+        self.accepted = places.new_zeros(slots + 1)  # the last stays zero
         self._state = SamplerState(
-            latest=self.token_ids[vocab:],
+            self.runs,
+            self.accepted,
             seen=torch.empty(slots, vocab, dtype=torch.int32, device=device),
             biases=torch.empty(slots, vocab, dtype=torch.float32, device=device),
         )
@@ -51,6 +57,7 @@ class Sampler:
             presence=settings.presence_penalty,
             frequency=settings.frequency_penalty,
             repetition=settings.repetition_penalty,
+            end_tokens=admission.end_tokens,
         )
         self._draws[slot] = array("i", draw.pack())
 
@@ -64,18 +71,48 @@ class Sampler:
             values = upload(bits, self._device).view(torch.float32)
             self._state.biases[slot].zero_().index_add_(0, ids, values)
 
-    def draw(
-        self, logits: torch.Tensor, places: list[tuple[int, int]], masks: Masks
-    ) -> torch.Tensor:
-        """A token for each (slot, position). No slot may appear twice."""
+    def places_of(self, rows: Sequence[Row]) -> "array[int]":
+        """Where the tokens of decodes lie in `token_ids`."""
+        first, run = self._vocab, self._run
+        places = [
+            chunk.tokens[0] if chunk.tokens and not drafts else first + chunk.slot * run + drafts
+            for chunk, drafts in rows
+        ]
+        return array("i", places)
+
+    def lag_index(self, chunk: Chunk) -> int:
+        """Where `accepted` says how far the chunk's true positions lie beyond those planned."""
+        return chunk.slot if chunk.slack else len(self._draws)
+
+    def draw(self, logits: torch.Tensor, chunks: Sequence[Chunk], masks: Masks) -> torch.Tensor:
+        """A token for each of the chunks' draws, or REJECTED."""
         mask_words = len(masks.words) // max(len(masks.slots), 1)
-        mask_starts = {slot: index * mask_words for index, slot in enumerate(masks.slots)}
+        first_masks = {slot: index for index, slot in reversed(list(enumerate(masks.slots)))}
         draws = array("i")
-        for slot, position in places:
-            draw = self._draws[slot]  # whose first words are the position and where the mask lies
-            draw[0] = position
-            draw[1] = mask_starts.get(slot, 0)
-            draw[2] = mask_words if slot in mask_starts else 0
-            draws += draw
+        for chunk in chunks:
+            first_mask = first_masks.get(chunk.slot)
+            for row in range(1 + chunk.drafts):
+                draw = self._draw_at(chunk, row)
+                if first_mask is not None:
+                    draw[1], draw[2] = (first_mask + row) * mask_words, mask_words
+                draws += draw
         words = upload(draws + masks.words, self._device)
         return sample(logits, words[: len(draws)], self._state, words[len(draws) :])
+
+    def draft_draws(self, chunks: Sequence[Chunk]) -> Sequence[torch.Tensor]:
+        """For each pass of a draft head."""
+        passes, draws = max(chunk.drafts for chunk in chunks), array("i")
+        for row in range(passes):
+            for chunk in chunks:
+                draws += self._draw_at(chunk, row)
+        return upload(draws, self._device).chunk(passes)
+
+    def draft(self, logits: torch.Tensor, draws: torch.Tensor) -> None:
+        sample_drafts(logits, draws, self._state)
+
+    def _draw_at(self, chunk: Chunk, row: int) -> "array[int]":
+        """The slot's `Draw`, with its first six fields set, and no mask."""
+        draw = self._draws[chunk.slot]
+        draw[0], draw[1], draw[2] = chunk.end - chunk.drafts + row, 0, 0
+        draw[3], draw[4], draw[5] = row, 1 + chunk.drafts, chunk.slack > 0
+        return draw

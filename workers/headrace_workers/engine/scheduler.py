@@ -3,15 +3,18 @@
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace_workers.cache.manager import Allocation, CacheManager, Hit
 from headrace_workers.engine.interface import Limits, Load, Output, Request
 from headrace_workers.engine.plan import Admission, Chunk, Masks, Plan, Results
 from headrace_workers.engine.sequence import Sequence
+from headrace_workers.engine.speculation import Speculator
 
 # A live request waits for the step in progress, so steps with idle work in them are kept short:
 # very short while live traffic is about, and else just long enough to be efficient.
@@ -34,7 +37,7 @@ class _Planned(Struct, gc=False):
 
 
 @dataclass
-class _Draft:
+class _Outline:
     """A plan in the making."""
 
     planned: list[_Planned] = field(default_factory=list)
@@ -104,6 +107,7 @@ class Scheduler:
         self._live, self._idle = _Lane(), _Lane()
         self._slots = list(reversed(range(limits.max_sequences)))
         self._unsettled: deque[list[_Planned]] = deque()
+        self._speculator = Speculator(limits)
         self._preemptions = 0
         self._wary_until_s = 0.0
 
@@ -141,18 +145,22 @@ class Scheduler:
             del lane.tenants[tenant]
 
     def schedule(self) -> Plan | None:
-        draft, now_s = _Draft(), time.monotonic()
-        self._spend(self._live, self._limits.step_tokens, draft)
+        outline, now_s = _Outline(), time.monotonic()
+        self._spend(self._live, self._limits.step_tokens, outline)
         if self._live.running:
             self._wary_until_s = now_s + _WARY_S
+        budget, live_chunks = self._limits.step_tokens, len(outline.planned)
+        short = min(budget, _WARY_STEP_TOKENS if now_s < self._wary_until_s else _IDLE_STEP_TOKENS)
         if not self._live.waiting:
-            short = _WARY_STEP_TOKENS if now_s < self._wary_until_s else _IDLE_STEP_TOKENS
-            self._spend(self._idle, min(self._limits.step_tokens, short), draft)
-        if not draft.planned:
+            self._spend(self._idle, short, outline)
+        if not outline.planned:
             return None
-        self._unsettled.append(draft.planned)
-        chunks = tuple(planned.chunk for planned in draft.planned)
-        return Plan(chunks, tuple(draft.admissions), self._cache.take_copies())
+        # Beside a prefill, a draft's row costs about as much as it saves.
+        if self._limits.max_drafts and outline.tokens == len(outline.planned):
+            self._add_drafts(outline, short if len(outline.planned) > live_chunks else budget)
+        self._unsettled.append(outline.planned)
+        chunks = tuple(planned.chunk for planned in outline.planned)
+        return Plan(chunks, tuple(outline.admissions), self._cache.take_copies())
 
     @property
     def needs_masks(self) -> bool:
@@ -163,7 +171,7 @@ class Scheduler:
             if planned.sequence.request.constraint
         )
 
-    def masks(self) -> Masks:
+    def masks(self, read_drafts: Callable[[], dict[int, list[int]]]) -> Masks:
         """For the last plan. A mask depends on the token before, so the rest must be settled."""
         constraints = {
             planned.chunk.slot: planned.sequence.request.constraint
@@ -173,16 +181,22 @@ class Scheduler:
         constraints = {slot: found for slot, found in constraints.items() if found.binds}
         if not constraints:
             return Masks()
-        each = list(constraints.values())
-        return Masks(tuple(constraints), each[0].masks(each))
+        each, by_slot = list(constraints.values()), read_drafts()
+        drafts = [by_slot.get(slot, []) for slot in constraints]
+        slots = [slot for slot in constraints for _ in range(1 + len(by_slot.get(slot, ())))]
+        return Masks(tuple(slots), each[0].masks(each, drafts))
 
     def settle(self, results: Results) -> list[Output]:
         """Take the results of the oldest plan that has had none."""
-        outputs = []
-        for planned in self._unsettled.popleft():
+        outputs, step = [], self._unsettled.popleft()
+        if self._limits.max_drafts and len(step) < self._limits.decode_rows:
+            self._speculator.note_step([planned.chunk for planned in step], results.seconds)
+        for planned in step:
             sequence = planned.sequence
             if planned.void:
                 continue
+            if planned.chunk.drafts:
+                self._settle_drafts(planned, len(results.tokens[planned.chunk.slot]) - 1)
             if sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += results.scores.get(sequence.slot, ())
             if planned.catches_up:
@@ -205,19 +219,42 @@ class Scheduler:
             idle_blocks=sum(allocation.blocks for allocation in idle.allocations),
             block_tokens=self._cache.layout.block_tokens,
             state_blocks=self._cache.layout.state_blocks,
+            drafted_tokens=self._speculator.drafted_tokens,
+            accepted_tokens=self._speculator.accepted_tokens,
         )
+
+    def _add_drafts(self, outline: _Outline, budget: int) -> None:
+        """To a step of decodes. Drafts take only the blocks that are free."""
+        step = outline.planned
+        sequences, chunks = [p.sequence for p in step], [p.chunk for p in step]
+        for decode, drafts, guess in self._speculator.propose(sequences, chunks, budget):
+            planned, chunk = step[decode], chunks[decode]
+            end, allocation = chunk.end + drafts, planned.allocation
+            if self._cache.extend(allocation, chunk.start, end + chunk.slack):
+                planned.chunk = replace(
+                    chunk, end=end, tables=allocation.tables, drafts=drafts, guess=guess
+                )
+                planned.sequence.drafts_in_flight += drafts
+
+    def _settle_drafts(self, planned: _Planned, accepted: int) -> None:
+        sequence = planned.sequence
+        sequence.drafts_in_flight -= planned.chunk.drafts
+        sequence.wanted += accepted
+        if sequence.allocation:
+            sequence.computed += accepted
+        self._speculator.note_drafts(sequence, planned.chunk, accepted)
 
     def _lane_of(self, sequence: Sequence) -> _Lane:
         return self._idle if sequence.request.idle else self._live
 
-    def _spend(self, lane: _Lane, budget: int, draft: _Draft) -> None:
-        """Add a lane's work to the draft, until that has `budget` tokens."""
-        shares = lane.prefill_shares(budget - draft.tokens)
+    def _spend(self, lane: _Lane, budget: int, outline: _Outline) -> None:
+        """Add a lane's work to the outline, until that has `budget` tokens."""
+        shares = lane.prefill_shares(budget - outline.tokens)
         over_share: list[tuple[Sequence, int]] = []  # each with what is left of its tenant's share
         waiting_before = len(lane.waiting)
         # Preemption shortens the list from its end, so it never touches what is already planned.
         for sequence in lane.running:
-            if draft.tokens >= budget:
+            if outline.tokens >= budget:
                 return
             gap = sequence.wanted - sequence.computed
             drew_its_last = sequence.wanted == sequence.max_length and sequence.in_flight
@@ -229,45 +266,49 @@ class Scheduler:
                 if gap > share:
                     over_share.append((sequence, share))
                     continue
-            self._advance(sequence, budget, draft)
+            self._advance(sequence, budget, outline)
         if lane.waiting and len(lane.waiting) == waiting_before:  # a preemption means no room
-            self._start_waiting(lane, budget, shares, draft)
+            self._start_waiting(lane, budget, shares, outline)
         if over_share:
-            self._spend_rest(over_share, budget, draft)
+            self._spend_rest(over_share, budget, outline)
 
     def _start_waiting(
-        self, lane: _Lane, budget: int, shares: dict[str, int], draft: _Draft
+        self, lane: _Lane, budget: int, shares: dict[str, int], outline: _Outline
     ) -> None:
         """In order of arrival, passing over the tenants that have used their shares.
 
         Nothing passes a sequence that lacks room, or small ones could keep it out for ever.
         """
         for sequence in list(lane.waiting):
-            request, tokens_before = sequence.request, draft.tokens
+            request, tokens_before = sequence.request, outline.tokens
             share = shares.get(request.tenant, budget)
             if not share:
                 continue
-            if draft.tokens >= budget or not self._admit(sequence, lane):
+            if outline.tokens >= budget or not self._admit(sequence, lane):
                 return
-            draft.admissions.append(
-                Admission(sequence.slot, request.sampling, sequence.tokens[:], len(request.prompt))
+            tokens, ends = sequence.tokens[:], tuple(request.end_tokens)
+            outline.admissions.append(
+                Admission(sequence.slot, request.sampling, tokens, len(request.prompt), ends)
             )
-            self._advance(sequence, min(budget, draft.tokens + share), draft)
+            self._advance(sequence, min(budget, outline.tokens + share), outline)
             if shares:
-                shares[request.tenant] -= draft.tokens - tokens_before
+                shares[request.tenant] -= outline.tokens - tokens_before
 
-    def _spend_rest(self, prefills: list[tuple[Sequence, int]], budget: int, draft: _Draft) -> None:
+    def _spend_rest(
+        self, prefills: list[tuple[Sequence, int]], budget: int, outline: _Outline
+    ) -> None:
         """These are planned last, so that they also get what other tenants could not use."""
         reserved = sum(share for _, share in prefills)
         for sequence, share in prefills:
             reserved -= share
-            if draft.tokens < budget - reserved:
-                self._advance(sequence, budget - reserved, draft)
+            if outline.tokens < budget - reserved:
+                self._advance(sequence, budget - reserved, outline)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find blocks for a running sequence's next chunk. False if it had to give way itself."""
+        furthest = sequence.wanted + sequence.drafts_in_flight
         while sequence.allocation:
-            if self._cache.grow(sequence.allocation, sequence.computed, sequence.wanted):
+            if self._cache.grow(sequence.allocation, sequence.computed, furthest):
                 return True
             self._preempt((self._idle.running or self._live.running)[-1])
         return False
@@ -310,23 +351,30 @@ class Scheduler:
         lane.waiting.remove(sequence)
         lane.running.append(sequence)
 
-    def _advance(self, sequence: Sequence, budget: int, draft: _Draft) -> None:
+    def _advance(self, sequence: Sequence, budget: int, outline: _Outline) -> None:
         allocation, request, start = sequence.allocation, sequence.request, sequence.computed
         assert allocation
-        end = min(sequence.wanted, start + budget - draft.tokens)
+        end = min(sequence.wanted, start + budget - outline.tokens)
         if allocation.snapshot_points:
             end = min(end, allocation.snapshot_points[0])
         catches_up = end == sequence.wanted
-        draws = 1 if catches_up and end < sequence.max_length else 0
+        draws = catches_up and end < sequence.max_length
         scored = None
         if sequence.prompt_logprobs is not None:
             scored = sequence.tokens[start + 1 : min(end + 1, len(request.prompt))]
-        tokens = sequence.tokens[start:end]
         chunk = Chunk(
-            sequence.slot, start, end, tokens, allocation.tables, draws, request.logprobs, scored
+            sequence.slot,
+            start,
+            end,
+            sequence.tokens[start:end],
+            allocation.tables,
+            draws,
+            request.logprobs,
+            scored,
+            sequence.drafts_in_flight,
         )
-        draft.planned.append(_Planned(sequence, allocation, chunk, catches_up))
-        draft.tokens += end - start
+        outline.planned.append(_Planned(sequence, allocation, chunk, catches_up))
+        outline.tokens += end - start
         sequence.computed = end
         sequence.wanted += draws
         self._cache.publish(allocation, end)

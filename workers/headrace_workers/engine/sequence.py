@@ -5,11 +5,35 @@ from array import array
 from headrace_workers.cache.manager import Allocation
 from headrace_workers.cache.prefix import Prefixes
 from headrace_workers.engine.interface import Logprobs, Output, Request
+from headrace_workers.engine.lookup import Lookup
 from headrace_workers.engine.plan import Results
 
 
+class Acceptance:
+    """How often drafts have been accepted lately."""
+
+    def __init__(self, memory: float) -> None:
+        """`memory` is what a step still counts for, one step later."""
+        self._memory, self._accepted, self._tried = memory, 0.0, 0.0
+
+    def note(self, accepted: int, missed: bool) -> None:
+        self._accepted = self._memory * self._accepted + accepted
+        self._tried = self._memory * self._tried + accepted + missed
+
+    def fade(self) -> None:
+        """Without this, drafts that have stopped for being poor would never be tried again."""
+        self._accepted, self._tried = self._accepted / 2, self._tried / 2
+
+    def chance(self, usual: float, weight: float) -> float:
+        """`usual` counts as much as `weight` drafts."""
+        return (self._accepted + weight * usual) / (self._tried + weight)
+
+
 class Sequence:
-    """The gap between `wanted` and `computed` is all that the scheduler knows of phases."""
+    """The gap between `wanted` and `computed` is all that the scheduler knows of phases.
+
+    Both take the drafts in flight to be wrong, and move on once some have proved right.
+    """
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -23,6 +47,10 @@ class Sequence:
         self.refused_with_free = -1  # blocks, when it last did not fit
         self.cached_tokens: int | None = None  # at its first admission
         self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
+        self.drafts_in_flight = 0
+        self.head_acceptance = Acceptance(memory=0.95)
+        prediction = [array("i", request.prediction)] if request.prediction else []
+        self.lookup = Lookup(self.tokens, [*prediction, self.tokens])
 
     @property
     def in_flight(self) -> int:

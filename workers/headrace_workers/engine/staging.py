@@ -1,87 +1,61 @@
 """A step's chunks as int32 tensors: one buffer, filled by one copy, at fixed addresses."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import sub
 
 import torch
 
 from headrace_kernels.attention import hints
 from headrace_kernels.batch import MAX_PREFIXES, Batch, Counts, tiles_of
 from headrace_workers.cache.layout import CacheLayout
+from headrace_workers.engine.arrangement import Arrangement, StepShape
 from headrace_workers.engine.interface import Limits
-from headrace_workers.engine.plan import Admission, Chunk
-from headrace_workers.engine.transfer import pinned
+from headrace_workers.engine.plan import Admission
+from headrace_workers.engine.sampler import Sampler
+from headrace_workers.engine.transfer import pinned, upload
+from headrace_workers.model.interface import StepInputs
 
 
-@dataclass(frozen=True, slots=True)
-class StepShape:
-    """All that a forward pass's launches depend on."""
+@dataclass(frozen=True)
+class StepView:
+    """The buffer's sections for one shape of step."""
 
-    rows: int
-    max_decodes: int
-    has_prefill: bool
-    has_shared_prefix: bool = False
+    tokens: torch.Tensor  # places in the sampler's `token_ids`, as the host may not know them yet
+    first_rows: torch.Tensor  # the slot of a chunk's first row, and else the number of slots
+    batches: list[Batch]  # one for each block table
 
+    def inputs(
+        self, token_ids: torch.Tensor, wanted_rows: torch.Tensor | None = None
+    ) -> StepInputs:
+        return StepInputs(token_ids.index_select(0, self.tokens), self.batches, wanted_rows)
 
-@dataclass(frozen=True, slots=True)
-class Arrangement:
-    """A step's chunks in the order of their rows: long decodes, other decodes, prefills."""
-
-    decodes: Sequence[Chunk] = ()
-    prefills: Sequence[Chunk] = ()
-    long_decodes: int = 0
-    prefixes: Sequence[hints.SharedPrefix] = ()
-
-    @classmethod
-    def of(cls, chunks: Sequence[Chunk], layout: CacheLayout) -> "Arrangement":
-        decodes = [chunk for chunk in chunks if chunk.end - chunk.start == 1]
-        prefills = [chunk for chunk in chunks if chunk.end - chunk.start > 1]
-        groups = [
-            [chunk.tables[group] for chunk in decodes]
-            for group, window in enumerate(layout.windows)
-            if window is None
-        ]
-        prefixes = hints.shared_prefixes(groups, [chunk.start for chunk in decodes])
-        own_tokens = [chunk.end for chunk in decodes]
-        for prefix in prefixes:
-            for row in prefix.members:
-                own_tokens[row] -= prefix.tokens
-
-        usual = hints.usual_length(own_tokens)
-        long = [row for row, tokens in enumerate(own_tokens) if tokens > usual]
-        if long:
-            order = long + [row for row, tokens in enumerate(own_tokens) if tokens <= usual]
-            decodes, moved = (
-                [decodes[row] for row in order],
-                {old: n for n, old in enumerate(order)},
-            )
-            prefixes = [p._replace(members=[moved[row] for row in p.members]) for p in prefixes]
-        return cls(decodes, prefills, len(long), prefixes)
-
-    @property
-    def shape(self) -> StepShape:
-        rows = len(self.decodes) + sum(chunk.rows for chunk in self.prefills)
-        return StepShape(rows, len(self.decodes), bool(self.prefills), bool(self.prefixes))
+    def advance(self, moves: torch.Tensor) -> None:
+        """Adds to the positions of the first rows."""
+        batch = self.batches[0]
+        batch.positions[: len(moves)].add_(moves)
+        if batch.rotary_positions is not None:
+            batch.rotary_positions[: len(moves)].add_(moves)
 
 
 class Staging:
-    """The buffer is [counts | tokens | positions | prefills | tiles | prefixes | rotary |
-    tables... | blocks].
+    """The buffer is [counts | tokens | positions | runs | prefills | tiles | prefixes | rotary |
+    first rows | tables... | blocks].
 
-    A token id of `vocab + slot` stands for the token that this slot drew last, which the host may
-    not have seen yet. `rotary` is empty unless the model has two sets of rotations.
+    `rotary` is empty unless the model has two sets of rotations, and `first rows` unless it has a
+    draft head.
     """
 
     def __init__(
         self, limits: Limits, layout: CacheLayout, max_rows: int, device: torch.device
     ) -> None:
-        self._vocab, self._tables = limits.vocab_size, layout.tables
+        self._limits, self._tables = limits, layout.tables
         self._long_from = limits.long_from
         self._rotary_offsets = [0] * limits.max_sequences
         max_blocks = limits.max_sequences * layout.blocks_to_keep(limits.max_total_tokens)
         size = sum(self._sizes(max_rows)) + max_blocks
         self._words = torch.zeros(size, dtype=torch.int32, device=device)
+        self._views: dict[StepShape, StepView] = {}  # of decode steps, which are few and frequent
 
     def admit(self, admission: Admission) -> None:
         """A long sequence's rotations come after the short ones' in RoPE's table."""
@@ -89,14 +63,17 @@ class Staging:
             is_long = len(admission.tokens) >= self._long_from
             self._rotary_offsets[admission.slot] = self._long_from if is_long else 0
 
-    def view(self, shape: StepShape) -> tuple[torch.Tensor, list[Batch]]:
-        """The token ids and a batch for each block table, as `fill` will have left them."""
+    def view(self, shape: StepShape) -> StepView:
+        if shape in self._views:
+            return self._views[shape]
         sizes = self._sizes(shape.rows)
         sections = self._words.split([*sizes, len(self._words) - sum(sizes)])
-        counts, tokens, positions, prefills, tiles, prefixes, rotary, *tables, blocks = sections
+        counts, tokens, positions, runs, prefills, tiles, prefixes, *rest = sections
+        rotary, first_rows, *tables, blocks = rest
         batch = Batch(
             counts,
             positions,
+            runs,
             prefills,
             tiles,
             tables[0],
@@ -105,14 +82,22 @@ class Staging:
             shape.has_prefill,
             prefixes if shape.has_shared_prefix else None,
             rotary if self._long_from else None,
+            shape.has_drafts,
         )
-        return tokens, [replace(batch, tables=own) for own in tables]
+        view = StepView(tokens, first_rows, [replace(batch, tables=own) for own in tables])
+        if not shape.has_prefill:
+            self._views[shape] = view
+        return view
 
-    def fill(self, step: Arrangement, shape: StepShape) -> None:
+    def fill(self, step: Arrangement, shape: StepShape, sampler: Sampler) -> None:
         """`shape` may be larger than the step's own, and the rest is then padding."""
-        decodes = step.decodes
-        tokens = array("i", [c.tokens[0] if c.tokens else self._vocab + c.slot for c in decodes])
-        positions = array("i", [chunk.start for chunk in decodes])
+        rows, slots = step.rows, self._limits.max_sequences
+        tokens = sampler.places_of(rows)
+        positions = array("i", [chunk.start + drafts for chunk, drafts in rows])
+        starts = [row for row, (_, drafts) in enumerate(rows) if not drafts]
+        runs = array("i", [0]) * (2 * len(starts))
+        runs[::2] = array("i", starts)
+        runs[1::2] = array("i", map(sub, [*starts[1:], len(rows)], starts))
         prefills, tiles = array("i"), array("i")
         for number, chunk in enumerate(step.prefills):
             prefills.extend((len(tokens), chunk.rows))
@@ -120,30 +105,52 @@ class Staging:
             tokens += chunk.tokens
             positions.extend(range(chunk.start, chunk.end))
         positions += array("i", [-1]) * (shape.rows - len(positions))
-        rotary = array("i")
-        for chunk in (*decodes, *step.prefills) if self._long_from else ():
-            offset = self._rotary_offsets[chunk.slot]
-            rotary.extend(range(offset + chunk.start, offset + chunk.end))
+
+        rotary, first_rows = array("i"), array("i")
+        if self._long_from:
+            offsets = self._rotary_offsets
+            rotary.extend(offsets[chunk.slot] + chunk.start + drafts for chunk, drafts in rows)
+            for chunk in step.prefills:
+                offset = offsets[chunk.slot]
+                rotary.extend(range(offset + chunk.start, offset + chunk.end))
+        if self._limits.has_draft_head:
+            first_rows = array("i", [slots]) * shape.rows
+            for row, chunk in zip([*starts, *prefills[::2]], step.chunks, strict=True):
+                first_rows[row] = chunk.slot
 
         tables, blocks = [array("i") for _ in range(self._tables)], array("i")
-        for index, starts in enumerate(tables):
-            for chunk in decodes:
-                starts.append(len(blocks))
-                blocks += chunk.tables[index]
+        for index, table_starts in enumerate(tables):
+            for chunk, drafts in rows:
+                if drafts:
+                    table_starts.append(table_starts[-1])
+                else:
+                    table_starts.append(len(blocks))
+                    blocks += chunk.tables[index]
             for chunk in step.prefills:
-                starts += array("i", [len(blocks)]) * chunk.rows
+                table_starts += array("i", [len(blocks)]) * chunk.rows
                 blocks += chunk.tables[index]
 
         prefixes = hints.prefix_words(step.prefixes, shape.rows)
         counts = Counts(
-            len(decodes), len(step.prefills), len(tiles) // 3, len(step.prefixes), step.long_decodes
+            len(rows),
+            len(starts),
+            len(step.prefills),
+            len(tiles) // 3,
+            len(step.prefixes),
+            step.long_decodes,
         )
         words = array("i")
-        sections = array("i", counts), tokens, positions, prefills, tiles, prefixes, rotary, *tables
-        for section, size in zip(sections, self._sizes(shape.rows), strict=True):
+        sections = array("i", counts), tokens, positions, runs, prefills, tiles, prefixes, rotary
+        sizes = self._sizes(shape.rows)
+        for section, size in zip((*sections, first_rows, *tables), sizes, strict=True):
             words += section + array("i", [0]) * (size - len(section))
         words += blocks
         self._words[: len(words)].copy_(pinned(words, self._words.device), non_blocking=True)
+
+        if any(chunk.slack for chunk in step.decodes):
+            lags = array("i", [sampler.lag_index(chunk) for chunk, _ in rows])
+            moves = sampler.accepted.index_select(0, upload(lags, self._words.device))
+            self.view(shape).advance(moves)
 
     def _sizes(self, rows: int) -> list[int]:
         """Of each section but the last. Prefills and tiles number at most half the rows."""
@@ -151,9 +158,11 @@ class Staging:
             len(Counts._fields),
             rows,
             rows,
+            2 * min(rows, self._limits.max_sequences),
             rows // 2 * 2,
             rows // 2 * 3,
             2 * MAX_PREFIXES + 2 * rows,
             rows if self._long_from else 0,
+            rows if self._limits.has_draft_head else 0,
             *[rows] * self._tables,
         ]

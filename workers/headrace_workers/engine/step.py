@@ -1,10 +1,12 @@
 """A forward pass that is under way, and the tokens and log-probabilities that come of it."""
 
+import time
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 import torch
 
+from headrace_kernels.sampling.sample import REJECTED
 from headrace_workers.engine.logprobs import PendingLogprobs
 from headrace_workers.engine.plan import Chunk, Masks, Results
 from headrace_workers.engine.sampler import Sampler
@@ -12,15 +14,36 @@ from headrace_workers.engine.transfer import download, upload
 from headrace_workers.model.interface import Model
 
 
-@dataclass(slots=True)
-class _Round:
-    """The n-th draw of each chunk that has one. Penalties must see a slot's tokens in order."""
+class Mark:
+    """A point in a device's work. On a CPU, that is now."""
 
-    chunks: list[Chunk]
-    positions: list[int]
-    logits: torch.Tensor | None
-    tokens: torch.Tensor = field(init=False)  # on the host, once the step is done
-    logprobs: PendingLogprobs | None = None  # of the chunks that ask for them
+    def __init__(self, device: torch.device) -> None:
+        self._now_s = time.perf_counter()
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Mark") -> float:
+        if self._event and earlier._event:
+            return float(earlier._event.elapsed_time(self._event)) / 1e3
+        return self._now_s - earlier._now_s
+
+
+class PendingDrafts:
+    """A step's drafts on their way to the host, which needs them for a grammar's masks."""
+
+    def __init__(self, chunks: list[Chunk], sampler: Sampler) -> None:
+        self._chunks, self._runs = chunks, download(sampler.runs.clone())
+        self._arrived = Mark(sampler.runs.device)
+
+    def __call__(self) -> dict[int, list[int]]:
+        self._arrived.wait()
+        runs = self._runs.numpy()
+        return {c.slot: runs[c.slot, 1 : 1 + c.drafts].tolist() for c in self._chunks}
 
 
 class DeviceStep:
@@ -34,48 +57,50 @@ class DeviceStep:
         model: Model,
         sampler: Sampler,
         logit_rows: int,
+        started: Mark,
+        drafts: Callable[[], dict[int, list[int]]],
+        after_draw: Callable[[], None] | None,
     ) -> None:
+        self.drafts, self._after_draw, self._started = drafts, after_draw, started
         self._model, self._sampler, self._logit_rows = model, sampler, logit_rows
-        placed = list(zip(chunks, ends, strict=True))
+        self._device, placed = hidden.device, list(zip(chunks, ends, strict=True))
         self._scores = {
             chunk.slot: self._score(chunk.scored, hidden[end - chunk.rows : end], chunk.logprobs)
             for chunk, end in placed
             if chunk.scored
         }
-        self._rounds = []
-        for n in range(max(chunk.draws for chunk in chunks)):
-            drawing = [chunk for chunk in chunks if chunk.draws > n]
-            rows = [end - chunk.draws + n for chunk, end in placed if chunk.draws > n]
-            positions = [chunk.end - chunk.draws + n + 1 for chunk in drawing]
-            self._rounds.append(_Round(drawing, positions, model.logits(_rows(hidden, rows))))
-        self._done = torch.cuda.Event() if hidden.is_cuda else None
+        self._chunks = [chunk for chunk in chunks if chunk.draws]
+        self._owners = [chunk for chunk in self._chunks for _ in range(1 + chunk.drafts)]
+        rows = [row for c, end in placed if c.draws for row in range(end - 1 - c.drafts, end)]
+        self._logits = model.logits(_rows(hidden, rows)) if rows else None
+        self._tokens = torch.empty(0, device="cpu")  # holds the draws once the step is done
+        self._logprobs: PendingLogprobs | None = None  # of the chunks that ask for them
 
     @torch.inference_mode()
     def draw(self, masks: Masks) -> None:
-        for round_ in self._rounds:
-            logits, round_.logits, chunks = round_.logits, None, round_.chunks
-            assert logits is not None
-            asking = [row for row, chunk in enumerate(chunks) if chunk.logprobs is not None]
+        logits, self._logits, owners = self._logits, None, self._owners
+        if logits is not None:
+            asking = [row for row, chunk in enumerate(owners) if chunk.logprobs is not None]
             raw = _rows(logits, asking).clone() if asking else None  # the sampler changes them
-            places = list(zip((chunk.slot for chunk in chunks), round_.positions, strict=True))
-            drawn = self._sampler.draw(logits, places, masks)
-            round_.tokens = download(drawn)
+            drawn = self._sampler.draw(logits, self._chunks, masks)
+            self._tokens = download(drawn)
             if raw is not None:
-                counts = [chunks[row].logprobs or 0 for row in asking]
-                round_.logprobs = PendingLogprobs(raw, _rows(drawn, asking), counts)
-        if self._done:
-            self._done.record()
+                counts = [owners[row].logprobs or 0 for row in asking]
+                self._logprobs = PendingLogprobs(raw, _rows(drawn, asking), counts)
+        if self._after_draw:
+            self._after_draw()
+            self._after_draw = None  # which holds the hidden states
+        self._done = Mark(self._device)
 
     def wait(self) -> Results:
-        if self._done:
-            self._done.synchronize()
-        results = Results({})
-        for round_ in self._rounds:
-            logprobs = iter(round_.logprobs.read() if round_.logprobs else ())
-            for chunk, token in zip(round_.chunks, round_.tokens.tolist(), strict=True):
+        self._done.wait()
+        results = Results({}, seconds=self._done.seconds_since(self._started))
+        logprobs = iter(self._logprobs.read() if self._logprobs else ())
+        for chunk, token in zip(self._owners, self._tokens.tolist(), strict=True):
+            if token != REJECTED:
                 results.tokens.setdefault(chunk.slot, []).append(token)
-                if chunk.logprobs is not None:
-                    results.logprobs.setdefault(chunk.slot, []).append(next(logprobs))
+            if chunk.logprobs is not None:
+                results.logprobs.setdefault(chunk.slot, []).append(next(logprobs))
         for slot, parts in self._scores.items():
             results.scores[slot] = [entry for part in parts for entry in part.read()]
         return results

@@ -1,6 +1,7 @@
 """One decoder for every family."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -67,6 +68,8 @@ class Decoder:
         self._layer_embeddings = by_layer.load(weights, body) if by_layer else None
         self._layers = [Layer(spec, index, weights, context) for index in range(len(spec.layers))]
         self._final_norm = spec.final_norm.load(weights, body)
+        head = spec.draft_head
+        self.draft_head = head.load(weights, self._embedding, context) if head else None
 
     def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
         embeddings = self._embedding.embed(inputs.token_ids)
@@ -84,7 +87,7 @@ class Decoder:
 
 def blueprint(spec: ModelSpec) -> Blueprint:
     ropes = {layer.mixer.rope for layer in spec.layers}
-    return Blueprint(
+    plain = Blueprint(
         runs_on="Headrace's decoder",
         mixers=[layer.mixer.description for layer in spec.layers],
         caches=[layer.mixer.cache for layer in spec.layers],
@@ -93,7 +96,16 @@ def blueprint(spec: ModelSpec) -> Blueprint:
         context=spec.context,
         replayable=True,
         naming=spec.naming,
-        build=partial(Decoder, spec),
+        build=partial(Decoder, replace(spec, draft_head=None)),
         long_from=spec.long_from,
         position_bytes=sum(rope.position_bytes for rope in ropes if rope),
     )
+    if not spec.draft_head:
+        return plain
+    drafting = replace(
+        plain,
+        caches=[*plain.caches, spec.draft_head.cache],
+        build=partial(Decoder, spec),
+        draft_head=spec.draft_head.telltale,
+    )
+    return replace(plain, with_draft_head=drafting)

@@ -52,6 +52,8 @@ class _LinearModule(nn.Module):
 
 
 class BorrowedModel:
+    draft_head = None
+
     def __init__(self, config: Any, heads: Heads, weights: Weights, context: int) -> None:
         self._heads, self._name = heads, config.model_type
         self._windows = _windows(config)

@@ -43,7 +43,25 @@ class LayerCache:
         return StateCache(self.pool.view(torch.float32), self.place.offset // 4)
 
 
+class DraftHead(Protocol):
+    """Each row is a token, and `before` is the hidden state at the position before it."""
+
+    @property
+    def width(self) -> int: ...
+
+    def store(self, before: torch.Tensor, inputs: StepInputs, cache: LayerCache) -> None:
+        """Only adds the rows to its cache."""
+
+    def forward(self, before: torch.Tensor, inputs: StepInputs, cache: LayerCache) -> torch.Tensor:
+        """For decodes. The result stands in for the model's own hidden state."""
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor: ...
+
+
 class Model(Protocol):
+    @property
+    def draft_head(self) -> DraftHead | None: ...
+
     def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
         """The final hidden state of each wanted row."""
 
@@ -64,3 +82,5 @@ class Blueprint:
     build: Callable[[Weights, int], Model]  # also takes the context that will be served
     long_from: int | None = None  # as in `ModelSpec`
     position_bytes: int = 0  # of RoPE's tables, for each token of the context
+    draft_head: str | None = None  # the name of one of its tensors. Its cache is the last.
+    with_draft_head: "Blueprint | None" = None  # for checkpoints that hold one

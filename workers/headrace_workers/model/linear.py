@@ -1,7 +1,7 @@
 """Linear layers, dense or packed, and how a model asks for its weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -15,6 +15,7 @@ from headrace_kernels.gemm.gemm import dense_gemm, fp8_rows_gemm, gemm
 from headrace_kernels.gemm.packing import Packed, pack
 from headrace_kernels.gemm.quantized import Matrix, Quantized
 from headrace_workers.checkpoint.experts import ExpertLayout
+from headrace_workers.checkpoint.quantize import MODES, quantize
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,16 @@ class Linear:
             else:
                 dense_gemm(x, segment.weight, segment.bias, target)
         return out
+
+    def in_four_bits(self) -> "Linear":
+        """A rough copy that is quicker to read, if the weight is dense and on a GPU."""
+        segments = list(self.segments)
+        for index, segment in enumerate(segments):
+            weight = segment.weight
+            if isinstance(weight, torch.Tensor) and runtime.gpu_of(weight):
+                rough = pack(quantize(weight, MODES["int4"], weight.device), weight.dtype)
+                segments[index] = replace(segment, weight=rough)
+        return Linear(segments)
 
     def in_float32(self, x: torch.Tensor) -> torch.Tensor:
         """For logits, which rounding to 16 bits would leave with many ties."""

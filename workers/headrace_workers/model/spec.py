@@ -12,9 +12,9 @@ import torch
 from headrace_kernels.batch import Batch
 from headrace_workers.cache.specs import CacheSpec
 from headrace_workers.checkpoint.inventory import Naming
-from headrace_workers.model.interface import LayerCache
+from headrace_workers.model.interface import DraftHead, LayerCache
 from headrace_workers.model.linear import Linear, Weights
-from headrace_workers.model.parts.embedding import EmbeddingSpec
+from headrace_workers.model.parts.embedding import Embedding, EmbeddingSpec
 from headrace_workers.model.parts.layer_embeddings import LayerEmbeddingsSpec
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed, Rows
@@ -53,6 +53,17 @@ class FeedForwardSpec(Protocol):
     def load(self, weights: Weights, prefix: str) -> FeedForward: ...
 
 
+class DraftHeadSpec(Protocol):
+    @property
+    def cache(self) -> CacheSpec: ...
+
+    @property
+    def telltale(self) -> str:
+        """The name of a tensor that shows whether a checkpoint holds the head."""
+
+    def load(self, weights: Weights, embedding: Embedding, context: int) -> DraftHead: ...
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: MixerSpec
@@ -78,3 +89,4 @@ class ModelSpec:
     layer_embeddings: LayerEmbeddingsSpec | None = None
     # A sequence of this many tokens or more takes other rotations at all of its positions.
     long_from: int | None = None
+    draft_head: DraftHeadSpec | None = None

@@ -12,12 +12,12 @@ import torch
 from headrace_kernels.elementwise.activation import activate, activate_reference
 from headrace_kernels.runtime.errors import KernelError
 from headrace_workers.checkpoint.interface import Checkpoint
+from headrace_workers.engine.arrangement import StepShape
 from headrace_workers.engine.core import BatchingEngine
 from headrace_workers.engine.graphs import Graphs, graph_shapes
 from headrace_workers.engine.interface import Engine, EngineOptions, Limits, LoadedEngine, Request
 from headrace_workers.engine.longrope import LongropeEngine
 from headrace_workers.engine.runner import ModelRunner
-from headrace_workers.engine.staging import StepShape
 from headrace_workers.errors import StartupError
 from headrace_workers.model.interface import Model
 from headrace_workers.model.weights import Loader

@@ -2,13 +2,16 @@
 
 from bisect import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from headrace_kernels.gemm.packing import packed_bytes
+from headrace_kernels.recurrent.state import RING
 from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.cache.specs import BLOCK_TOKENS, blocks_for
-from headrace_workers.engine.interface import EngineOptions, Limits
+from headrace_workers.checkpoint.quantize import MODES
+from headrace_workers.engine.interface import MAX_DRAFTS, EngineOptions, Limits
 from headrace_workers.errors import StartupError
 from headrace_workers.model.interface import Blueprint
 from headrace_workers.model.survey import Survey
@@ -75,11 +78,20 @@ def plan_memory(
     weights = survey.weight_bytes(dtype, packed=hardware.is_gpu)
     if experts_on_demand:  # expanding one goes through a few copies in float32
         weights += 16 * survey.largest_expert - survey.expert_values * dtype.itemsize
+    if model.draft_head and hardware.is_gpu:  # its copy of the output head
+        rough = MODES["int4"]
+        weights += packed_bytes(rough.kind, model.vocab, model.width, rough.groups(model.width))
     layout = CacheLayout.of(model.caches, dtype.itemsize)
+    recurrent = layout.state_blocks > 0
+    drafts = 0 if not options.speculate else RING - 1 if recurrent else MAX_DRAFTS
+    limits = Limits(
+        0, slots, step, model.vocab, recurrent, model.long_from, drafts, bool(model.draft_head)
+    )
 
     # Activations and the weights dequantized for cuBLAS count twice: CUDA graphs keep their own.
     row_bytes = 8 * model.width + 2 * survey.widest_row * dtype.itemsize
-    scratch = (step + 512) * row_bytes + slots * model.vocab * 4 * 5  # logits and sampler state
+    scratch = (step + 512) * row_bytes
+    scratch += (3 * limits.decode_rows + 2 * slots) * model.vocab * 4  # logits and sampler state
     if hardware.is_gpu:
         scratch += 2 * survey.largest_quantized * dtype.itemsize + _GPU_RESERVE
 
@@ -105,10 +117,9 @@ def plan_memory(
     lengths = range(1, longest + 1)
     context = bisect(lengths, blocks, key=lambda tokens: layout.blocks_to_run(tokens, step))
     scratch += context * model.position_bytes
-    limits = Limits(context, slots, step, model.vocab, layout.state_blocks > 0, model.long_from)
     cache_bytes = blocks * layout.block_bytes
     return MemoryPlan(
-        limits,
+        replace(limits, max_total_tokens=context),
         layout,
         blocks,
         weights,

@@ -68,7 +68,43 @@ def make_plan(
     options: EngineOptions,
 ) -> StartupPlan:
     """Without `headers`, every tensor is taken to be present and unquantized."""
+    drafting, plan, objection = blueprint.with_draft_head, None, None
+    if options.speculate and drafting and headers and drafting.draft_head in headers.tensors:
+        try:
+            plan = _plan(checkpoint, headers, drafting, hardware, options)
+            _require_room_beside_draft_head(plan, options)
+        except StartupError as error:
+            plan, objection = None, error
+    plan = plan or _plan(checkpoint, headers, blueprint, hardware, options)
+    if objection:
+        log.warning("Drafting by lookup alone. With the checkpoint's draft head: %s", objection)
+    context = plan.memory.limits.max_total_tokens
+    if not options.max_total_tokens and context < blueprint.context:
+        log.warning(
+            "The context is %d tokens, which is what the cache holds; the model allows %d.",
+            context,
+            blueprint.context,
+        )
+    return plan
 
+
+def _require_room_beside_draft_head(plan: StartupPlan, options: EngineOptions) -> None:
+    """Speed is not worth a context that is too short for an agent, unless the user chose it."""
+    context, is_chosen = plan.memory.limits.max_total_tokens, options.max_total_tokens
+    if not (is_chosen or options.cache_tokens) and context < min(plan.blueprint.context, 32_768):
+        raise StartupError(
+            f"the context would be only {context} tokens. To accept that, give "
+            f"--max-total-tokens {context}."
+        )
+
+
+def _plan(
+    checkpoint: Checkpoint,
+    headers: TensorStore | None,
+    blueprint: Blueprint,
+    hardware: Hardware,
+    options: EngineOptions,
+) -> StartupPlan:
     def surveyed(mode: Mode | None) -> Survey:
         survey = (
             Survey(checkpoint, headers, blueprint.naming, mode)
@@ -111,13 +147,6 @@ def make_plan(
         remedies["--quantize int4"] = lambda: replan(surveyed(MODES["int4"]))
         remedies[f"--quantize int4 {lean_flags}"] = lambda: replan(surveyed(MODES["int4"]), lean)
     require_fit(memory, hardware, remedies)
-
-    if not options.max_total_tokens and memory.limits.max_total_tokens < blueprint.context:
-        log.warning(
-            "The context is %d tokens, which is what the cache holds; the model allows %d.",
-            memory.limits.max_total_tokens,
-            blueprint.context,
-        )
     in_fp8 = uses_fp8_activations(checkpoint, survey, hardware) and not options.weight_only
     return StartupPlan(checkpoint, blueprint, mode, survey, hardware, dtype, memory, in_fp8)
 

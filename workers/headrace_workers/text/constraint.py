@@ -1,8 +1,11 @@
 """All that limits a request's next token, as one mask for the sampler."""
 
 import os
+import re
 from array import array
 from collections.abc import Sequence
+from copy import copy
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -12,6 +15,7 @@ from headrace_workers.text.grammar import Grammar
 from headrace_workers.text.restrictions import Mask, Restriction
 
 MASK_THREADS = min(8, os.cpu_count() or 1)
+_NO_ROLLBACK = re.compile(r"\b(stop|max_tokens)\s*=")  # llguidance cannot step back over these
 
 
 class TokenConstraint:
@@ -29,6 +33,7 @@ class TokenConstraint:
     ) -> None:
         """`matcher` is at the grammar's start, and is copied."""
         self.grammar, self.failed = grammar, False
+        self.takes_drafts = not (grammar and _NO_ROLLBACK.search(grammar.lark))
         self._words, self._restrictions = -(-vocab_size // 32), restrictions
         self._matcher = matcher.deep_copy() if matcher else None
         if self._matcher:
@@ -43,15 +48,22 @@ class TokenConstraint:
         return self._matcher is not None or any(r.binds for r in self._restrictions)
 
     @classmethod
-    def masks(cls, constraints: Sequence[Self]) -> "array[int]":
-        words, count = constraints[0]._words, len(constraints)
+    def masks(cls, constraints: Sequence[Self], drafts: Sequence[list[int]]) -> "array[int]":
+        words = constraints[0]._words
+        *first_rows, count = accumulate((1 + len(own) for own in drafts), initial=0)
         masks = array("i", [-1]) * (words * count)
-        rows = [(c._matcher, row) for row, c in enumerate(constraints) if c._matcher]
-        if rows:
-            cls._threads.unsafe_compute_mask_ptr(rows, masks.buffer_info()[0], 4 * words, count)
-        for row, constraint in enumerate(constraints):
+        each = list(zip(constraints, first_rows, drafts, strict=True))
+        target = masks.buffer_info()[0], 4 * words, count
+        plain = [(c._matcher, row) for c, row, own in each if c._matcher and not own]
+        if plain:
+            cls._threads.unsafe_compute_mask_ptr(plain, *target)
+        drafted = [(c._matcher, row, own) for c, row, own in each if c._matcher and own]
+        if drafted:
+            cls._threads.unsafe_compute_mask_ptr_with_draft_token(drafted, *target)
+        rows = np.frombuffer(masks, np.uint32).reshape(count, words)
+        for constraint, row, own in each:
             if constraint._restrictions:
-                constraint._restrict(np.frombuffer(masks, np.uint32, words, 4 * words * row))
+                constraint._restrict(rows[row:], own)
         return masks
 
     def advance(self, token: int) -> str | None:
@@ -62,8 +74,12 @@ class TokenConstraint:
         self.failed = True
         return f"The answer could not be held to its schema: {self._matcher.get_error()[:300]}"
 
-    def _restrict(self, allowed: Mask) -> None:
-        for restriction in self._restrictions:
-            mask = restriction.mask()
-            if mask is not None and (allowed & mask).any():
-                allowed &= mask
+    def _restrict(self, rows: Mask, drafts: list[int]) -> None:
+        restrictions = [copy(r) for r in self._restrictions] if drafts else self._restrictions
+        for allowed, draft in zip(rows, [*drafts, None], strict=False):
+            for restriction in restrictions:
+                mask = restriction.mask()
+                if mask is not None and (allowed & mask).any():
+                    allowed &= mask
+                if draft is not None:
+                    restriction.advance(draft)

@@ -1,6 +1,6 @@
 """Request options that rule tokens out: min_tokens, allowed and bad tokens, a thinking budget."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace_queue.jobs import Settings
+from headrace_workers.engine.interface import MAX_DRAFTS
 from headrace_workers.text.prompts import ReadPrompt
 from headrace_workers.text.vocabulary import Vocabulary
 
@@ -16,9 +17,11 @@ Mask = NDArray[np.uint32]
 
 
 class Restriction(Protocol):
+    """Drafts are tried on a shallow copy, so `advance` must change nothing in place."""
+
     @property
     def binds(self) -> bool:
-        """Whether it may rule anything out at the next token, or at the one after."""
+        """Whether it may rule anything out among the tokens of the next two steps."""
 
     def mask(self) -> Mask | None: ...
 
@@ -96,7 +99,7 @@ class ThinkingBudget:
         self._text = b""  # all of it until the opening, and then only its end
 
         ending = vocabulary.encode_marker(read.format.end_of_reasoning())
-        self._script = deque(mask_of([token], size) for token in ending)
+        self._script = [mask_of([token], size) for token in ending]
         reopening = vocabulary.encode_marker(opening)
         if ending[-1:] == reopening[:1]:  # the next channel must be another
             self._script.append(~mask_of(reopening[1:2], size))
@@ -104,7 +107,7 @@ class ThinkingBudget:
 
     @property
     def binds(self) -> bool:
-        return not self._over and self._left <= 1
+        return not self._over and self._left < 2 * (1 + MAX_DRAFTS)
 
     def mask(self) -> Mask | None:
         return self._script[0] if self._open and self._left <= 0 and not self._over else None
@@ -115,7 +118,7 @@ class ThinkingBudget:
         mask = self.mask()
         self._left -= 1
         if mask is not None and token < self._size and mask[token // 32] >> token % 32 & 1:
-            self._script.popleft()
+            self._script = self._script[1:]
             self._closing_it, self._over = True, not self._script
         if self._closing_it:
             return

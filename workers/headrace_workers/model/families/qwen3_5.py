@@ -13,6 +13,7 @@ from headrace_workers.model.families.common import (
     text_config,
 )
 from headrace_workers.model.parts.delta_net import DeltaNetSpec
+from headrace_workers.model.parts.draft_head import MtpSpec
 from headrace_workers.model.spec import FeedForwardSpec, ModelSpec
 
 _LINEAR = "linear_attention"
@@ -54,7 +55,8 @@ def qwen3_5_model(parts: Parts, feed_forward: FeedForwardSpec) -> ModelSpec:
     usual = [_LINEAR if (index + 1) % interval else FULL for index in range(parts.layers)]
     mixers = parts.mixers({_LINEAR: delta_net, FULL: attention}, usual)
     model = as_language_model(parts.model(mixers, [feed_forward] * parts.layers))
-    return replace(model, naming=model.naming.skipping(r"(^|\.)mtp\."))  # the draft head
+    naming = model.naming.skipping(r"(^|\.)mtp\.")  # whenever the draft head is not used
+    return replace(model, naming=naming, draft_head=MtpSpec(attention, feed_forward, parts.norm))
 
 
 def _delta_heads(config: Config) -> DeltaHeads:

@@ -101,13 +101,20 @@ class Attention:
 
     def mix(self, x: Normed, batch: Batch, cache: LayerCache) -> torch.Tensor:
         heads = self.spec.heads
+        queries, gates = self.store(x, batch, cache)
+        mixed = attend(queries, cache.paged(heads), batch, heads, self.scoring)
+        return mixed if gates is None else gate(mixed, gates, "sigmoid")
+
+    def store(
+        self, x: Normed, batch: Batch, cache: LayerCache
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Adds the rows to the cache, and returns their queries and any gates."""
+        heads = self.spec.heads
         qkv, gates = self.qkv(x), None
         if self.spec.output_gate:
             gates, qkv = qkv.tensor_split([heads.queries * heads.dim], dim=1)
         blocks = cache.paged(heads)
-        queries = rotate_and_store(qkv, blocks, batch, heads, self.rotary, self.head_norms)
-        mixed = attend(queries, blocks, batch, heads, self.scoring)
-        return mixed if gates is None else gate(mixed, gates, "sigmoid")
+        return rotate_and_store(qkv, blocks, batch, heads, self.rotary, self.head_norms), gates
 
 
 def describe_attention(heads: Heads, window: int | None) -> str:

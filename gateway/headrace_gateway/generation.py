@@ -71,23 +71,33 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
     fingerprint: str = ""  # of the worker that serves the first job
 
     def add_output(self, entry: Tokens) -> None:
         self.completion_tokens += len(entry.ids)
         if entry.reasoning:
             self.reasoning_tokens += len(entry.ids)
+        if entry.extras and entry.extras.prediction:
+            accepted, rejected = entry.extras.prediction
+            self.accepted_prediction_tokens += accepted
+            self.rejected_prediction_tokens += rejected
 
     def as_use(self, key: str, model: str) -> Use:
         return Use(key, model, self.prompt_tokens, self.cached_tokens, self.completion_tokens)
 
     def body(self) -> dict[str, object]:
+        details = {"reasoning_tokens": self.reasoning_tokens}
+        if self.accepted_prediction_tokens or self.rejected_prediction_tokens:
+            details["accepted_prediction_tokens"] = self.accepted_prediction_tokens
+            details["rejected_prediction_tokens"] = self.rejected_prediction_tokens
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "completion_tokens_details": details,
         }
 
 

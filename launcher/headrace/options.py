@@ -90,6 +90,9 @@ class ModelFlags:
     revision: Annotated[str | None, _flag("A branch, tag or commit on the hub.")] = None
     quantize: Annotated[str | None, _flag("Quantize at load: int4, int8, nf4, fp4 or fp8.")] = None
     weight_only: Annotated[bool, _flag("Keep 16-bit activations with FP8 checkpoints.")] = False
+    speculate: Annotated[
+        Literal["auto", "off"], _flag("Draft tokens ahead when that is faster. No text changes.")
+    ] = "auto"
     dtype: Annotated[str | None, _flag("float16, bfloat16, or on a CPU float32.")] = None
     device: Annotated[str | None, _flag("cpu, cuda or cuda:N. Default: the GPUs, if any.")] = None
     max_total_tokens: Annotated[

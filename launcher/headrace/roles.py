@@ -65,6 +65,7 @@ def engine_options(flags: ModelFlags) -> EngineOptions:
         dtype=flags.dtype,
         quantize=flags.quantize,
         weight_only=flags.weight_only,
+        speculate=flags.speculate == "auto",
         max_total_tokens=flags.max_total_tokens,
         max_sequences=flags.max_sequences,
         step_tokens=flags.max_batch_prefill_tokens,

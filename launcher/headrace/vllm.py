@@ -70,6 +70,7 @@ _NEEDLESS_OPTIONS = (
     *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--gdn-prefill-backend"),
     *("--mm-processor-cache-gb", "--mm-processor-kwargs", "--allowed-local-media-path"),
     *("--safetensors-load-strategy", "--model-loader-extra-config", "--prefix-caching-hash-algo"),
+    *("--speculative-config", "--speculative-model", "--num-speculative-tokens"),
 )
 
 _SPLITS_A_MODEL = (
@@ -106,10 +107,6 @@ _ADVICE = {
     **dict.fromkeys(
         ("--enable-lora", "--lora-modules", "--max-loras", "--max-lora-rank"),
         "Merge the adapter into its model, and serve that.",
-    ),
-    **dict.fromkeys(
-        ("--speculative-config", "--speculative-model", "--num-speculative-tokens"),
-        "Leave it out: answers are the same without speculation.",
     ),
     **dict.fromkeys(
         ("--tokenizer-mode", "--config-format", "--load-format"),

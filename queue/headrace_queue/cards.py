@@ -46,6 +46,8 @@ class Card(Struct):
     aliases: list[str] = []  # other names by which clients may ask for its model
     cordoned: bool = False  # it finishes its jobs, takes no new ones, and will exit
     live_s: float = 0.0  # when it last held a job that was no batch line
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     adapters: dict[str, CardAdapter] = {}  # by name
     adapter_slots: int = 0
 

@@ -22,6 +22,7 @@ class Chat(Struct, tag=True, omit_defaults=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    prediction: str = ""  # what the answer is likely to be
 
 
 class Image(Struct, omit_defaults=True):

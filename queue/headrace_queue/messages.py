@@ -53,6 +53,7 @@ class Extras(Struct, omit_defaults=True):
     prompt_ids: list[int] = []
     prompt_length: int = 0
     context_length: int = 0
+    prediction: tuple[int, int] | None = None  # its tokens that appeared, and those that did not
 
 
 class _Entry(Struct, array_like=True):

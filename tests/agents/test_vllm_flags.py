@@ -50,10 +50,11 @@ def test_all_that_is_refused_is_named_with_what_to_use():
     translation = translated(
         "serve M -tp 2 --lora-modules a=b c=d --hf-token secret -sc.method mtp"
     )
-    assert translation.arguments == ["serve", "M"]
-    with pytest.raises(
-        CommandFailed, match=r"(?s)size 2.*whole copy.*Merge.*HF_TOKEN.*specul"
-    ) as refusal:
+    assert (translation.arguments, translation.needless) == (
+        ["serve", "M"],
+        ["--speculative-config"],
+    )
+    with pytest.raises(CommandFailed, match=r"(?s)size 2.*whole copy.*Merge.*HF_TOKEN") as refusal:
         translation.report()
     assert "secret" not in str(refusal.value)
 

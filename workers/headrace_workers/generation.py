@@ -97,6 +97,7 @@ class GenerationService:
         card.max_total_tokens, card.max_sequences = limits.max_total_tokens, limits.max_sequences
         card.running, card.waiting, card.preemptions = load.running, load.waiting, load.preemptions
         card.free_blocks, card.total_blocks = load.free_blocks, load.total_blocks
+        card.drafted_tokens, card.accepted_tokens = load.drafted_tokens, load.accepted_tokens
         card.output_tokens = self._output_tokens
 
     def _prepare(self, attempt: Attempt) -> None:

@@ -123,15 +123,16 @@ class _PoolCollector(Collector):
         def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"headrace_{name}", meaning, labels=["model", *labels])
 
+        def counter(name: str, meaning: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"headrace_{name}", meaning, labels=["model", "worker"])
+
         depth = gauge("queue_depth", "Jobs that no worker has claimed.", "lane")
         workers = gauge("workers", "Workers, by state.", "state")
         jobs = gauge("worker_jobs", "Jobs that a worker holds.", "worker")
         cache = gauge("cache_used_ratio", "The share of a worker's KV cache in use.", "worker")
-        preemptions = CounterMetricFamily(
-            "headrace_preemptions",
-            "Sequences that a worker set aside to make room.",
-            labels=["model", "worker"],
-        )
+        preemptions = counter("preemptions", "Sequences that a worker set aside to make room.")
+        drafted = counter("drafted_tokens", "Tokens that a worker guessed ahead.")
+        accepted = counter("accepted_tokens", "Drafted tokens that were right.")
         for name, model in self._dispatcher.pool.models.items():
             depth.add_metric([name, "live"], model.queued)
             depth.add_metric([name, "batch"], model.queued_idle)
@@ -142,6 +143,8 @@ class _PoolCollector(Collector):
                 jobs.add_metric([name, card.id], card.jobs)
                 cache.add_metric([name, card.id], card.cache_used)
                 preemptions.add_metric([name, card.id], card.preemptions)
+                drafted.add_metric([name, card.id], card.drafted_tokens)
+                accepted.add_metric([name, card.id], card.accepted_tokens)
 
         resumed = CounterMetricFamily(
             "headrace_resumed_jobs", "Jobs queued again.", labels=["model", "reason"]
@@ -151,4 +154,4 @@ class _PoolCollector(Collector):
         up = GaugeMetricFamily(
             "headrace_redis_up", "Whether Redis takes writes.", int(self._dispatcher.connected)
         )
-        yield from (depth, workers, jobs, cache, preemptions, resumed, up)
+        yield from (depth, workers, jobs, cache, preemptions, drafted, accepted, resumed, up)

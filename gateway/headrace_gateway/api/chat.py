@@ -84,6 +84,7 @@ def chat_prompt(
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         add_special_tokens=request.add_special_tokens,
+        prediction=request.prediction.text if request.prediction else "",
     )
     if isinstance(choice, NamedTool):
         prompt.tool_choice, prompt.forced_tool = "required", choice.function.name

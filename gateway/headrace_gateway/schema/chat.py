@@ -150,6 +150,21 @@ class AllowedChoice(Shape):
     allowed_tools: AllowedTools
 
 
+class PredictedPart(Shape):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Shape):
+    type: Literal["content"]
+    content: str | Annotated[list[PredictedPart], Field(max_length=limits.PARTS, fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class ChatRequest(Chosen):
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **Chosen.refused,
@@ -168,6 +183,7 @@ class ChatRequest(Chosen):
     tools: Annotated[list[Tool], Field(max_length=limits.TOOLS, fail_fast=True)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
+    prediction: Prediction | None = None
     verbosity: Verbosity = "medium"
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field(

@@ -145,6 +145,7 @@ class Codec:
             idle=job.idle,
             cache_salt=job.cache_salt,
             header_tokens=read.header_tokens if prompt is read.ids else 0,
+            prediction=read.prediction,
         )
         return Prepared(request, Transcript(job, request, self.vocabulary, read), constraint)
 

@@ -1,5 +1,6 @@
 """The part of preparing a job whose cost its request controls: template, tokens and grammar."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from headrace_queue.jobs import Chat, Guide, Job, Text, TokenIds
@@ -21,6 +22,7 @@ class ReadPrompt:
     expected: Expectation = field(default_factory=Expectation)
     grammar: Grammar | None = None
     header_tokens: int = 0
+    prediction: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,14 @@ class PromptReader:
         if prompt.add_special_tokens:
             ids = vocabulary.with_special_tokens(ids)
         header = vocabulary.encode_rendered(chat.assistant_header) if chat.assistant_header else []
-        return ReadPrompt(ids, chat.format, *self._answer(job, prompt, chat), len(header))
+        prediction = self._prediction(prompt.prediction, limits) if prompt.prediction else ()
+        answer = self._answer(job, prompt, chat)
+        return ReadPrompt(ids, chat.format, *answer, len(header), prediction)
+
+    def _prediction(self, text: str, limits: Limits) -> list[int]:
+        """What lies beyond the context could not be drafted, and is left out."""
+        too_long = self.vocabulary.overflow(text, limits.max_total_tokens)
+        return self.vocabulary.encode_marker(text[: too_long or None])
 
     def _check_size(self, text: str, job: Job, limits: Limits) -> None:
         name = job.field_names.get("prompt", "prompt")

@@ -9,6 +9,7 @@ from headrace_workers.engine.interface import Logprobs, Output, Request
 from headrace_workers.text import echo
 from headrace_workers.text.answer import Parsed
 from headrace_workers.text.answer_parser import AnswerParser
+from headrace_workers.text.prediction import PredictionTally
 from headrace_workers.text.prompts import ReadPrompt
 from headrace_workers.text.stops import StopMatcher
 from headrace_workers.text.vocabulary import Vocabulary
@@ -44,6 +45,7 @@ class Transcript:
         self._owes_prompt = not job.delivered and (settings.echo or request.score_prompt)
         opens_turn = isinstance(job.prompt, Chat) and not read.expected.continues
         self._drops_space = vocabulary.adds_space and opens_turn
+        self._tally = PredictionTally(read.prediction) if read.prediction else None
         for token in job.delivered:
             self._write(Tokens(), token)
 
@@ -80,6 +82,8 @@ class Transcript:
         return entry
 
     def _write(self, entry: Tokens, token: int) -> None:
+        if self._tally:
+            self._tally.add(token)
         if token in self._hidden:
             text = self._stand_ins.get(token, "")
         else:
@@ -136,8 +140,9 @@ class Transcript:
             ending = "" if end_token in self._hidden and not stop else spelling
         if settings.include_stop:
             entry.text += ending
-        if stop:
-            entry.extras = Extras(stop=stop)
+        if stop or self._tally:
+            counts = self._tally.accepted_and_rejected if self._tally else None
+            entry.extras = Extras(stop=stop, prediction=counts)
         if cut_short and not stop:
             entry.finish = "length"
         else:

@@ -118,6 +118,9 @@ class ModelFlags:
     cache_tokens: Annotated[
         int | None, _flag("The KV cache's size. Default: the free memory.", min=16)
     ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], _flag("fp8 halves the KV cache, and changes the text a little.")
+    ] = "auto"
     gpu_memory_utilization: Annotated[
         float | None,
         _flag("The share of a GPU's memory to plan for. Default: what is free.", min=0.01, max=1),

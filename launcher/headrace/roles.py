@@ -70,6 +70,7 @@ def engine_options(flags: ModelFlags) -> EngineOptions:
         max_sequences=flags.max_sequences,
         step_tokens=flags.max_batch_prefill_tokens,
         cache_tokens=flags.cache_tokens,
+        fp8_cache=flags.kv_cache_dtype == "fp8",
         gpu_memory_share=flags.gpu_memory_utilization,
     )
 

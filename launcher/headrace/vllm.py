@@ -34,6 +34,7 @@ _RENAMED = {
 }
 _VALUES = {
     "--dtype": {"half": "float16", "float": "float32"},
+    "--kv-cache-dtype": {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8"},
     "--generation-config": {"vllm": "openai"},
     "--quantization": {"bitsandbytes": "nf4"},
 }
@@ -85,7 +86,7 @@ _PREPARED = (
 _NEEDLESS_VALUES = {
     "--quantization": _PREPARED,
     **dict.fromkeys((*_SPLITS_A_MODEL, "--data-parallel-size"), ("1",)),
-    **dict.fromkeys(("--dtype", "--device", "--kv-cache-dtype"), ("auto",)),
+    **dict.fromkeys(("--dtype", "--device"), ("auto",)),
     **dict.fromkeys(("--tokenizer-mode", "--config-format"), ("auto", "hf")),
     "--max-model-len": ("auto", "-1"),
     "--load-format": ("auto", "safetensors", "pt", "hf", "bitsandbytes"),
@@ -132,7 +133,6 @@ _ADVICE = {
     **dict.fromkeys(
         ("--kv-cache-memory-bytes", "--num-gpu-blocks-override"), "Use --cache-tokens."
     ),
-    "--kv-cache-dtype": "Leave it out: the cache has the model's --dtype.",
     "--cpu-offload-gb": "Use --quantize int4 to make the model fit.",
     "--no-enable-prefix-caching": "To keep a request out of the cache, give it its own cache_salt.",
     "--scheduling-policy": "Use service_tier in requests, or weights in --keys-file.",

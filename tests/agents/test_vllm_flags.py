@@ -71,5 +71,5 @@ def test_the_command_itself():
     shown = headrace("serve", "-h", env=os.environ | {"COLUMNS": "80"}).stdout
     assert "--max-total-tokens" in shown
     assert "--default-chat-template-kwargs" in shown
-    refused = headrace("serve", "M", "--kv-cache-dtype", "fp8")
-    assert (refused.returncode, "the cache has the model's --dtype" in refused.stdout) == (1, True)
+    refused = headrace("serve", "M", "--cpu-offload-gb", "8")
+    assert (refused.returncode, "to make the model fit" in refused.stdout) == (1, True)

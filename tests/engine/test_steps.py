@@ -14,7 +14,7 @@ from headrace_workers.engine.plan import Chunk
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.engine.staging import Staging
 from tests.cache.audit import LAYOUTS
-from tests.support.models import HYBRID, TINY, WINDOWED, generate, run, small_engine
+from tests.support.models import GEMMA, HYBRID, TINY, WINDOWED, generate, run, small_engine
 
 
 def chunk(start, end, *tables, slot=0, tokens=None):
@@ -173,3 +173,18 @@ def test_a_plan_is_plain_data_that_never_changes(monkeypatch):
     for plan, pickled in plans:
         assert pickle.loads(pickled) == plan
         assert b"Sequence" not in pickled
+
+
+@pytest.mark.parametrize("folder", [TINY, HYBRID, GEMMA], ids=lambda path: path.name)
+def test_an_fp8_cache_takes_half_the_room_and_changes_little(folder):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    options = {"device": device, "dtype": "float16", "step_tokens": 20, "speculate": True}
+    engines = [small_engine(folder, fp8_cache=in_fp8, **options) for in_fp8 in (False, True)]
+    request = Request("one", list(range(40, 100)), 4, logprobs=0, score_prompt=True)
+    exact, rounded = (
+        torch.tensor([entry.chosen for entry in run(engine, request)[0][0].prompt_logprobs])
+        for engine in engines
+    )
+    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.05
+    whole, half = (engine._runner._layout.slice_bytes for engine in engines)
+    assert whole == 2 * half

@@ -15,6 +15,7 @@ from headrace_kernels.attention.rotate import (
     rotate_and_store_reference,
 )
 from headrace_kernels.elementwise.norm import Norm
+from headrace_kernels.elementwise.to_fp8 import FP8
 from tests.kernels.support import assert_close, needs_gpu
 
 
@@ -41,7 +42,9 @@ def random_qkv(batch, heads, dtype, kv_parts=2):
     return wider.to(dtype)[:, 8:]
 
 
-def check_attention(sequences, heads, scoring, dtype, padding=0, shared=0, long_decodes=0):
+def check_attention(
+    sequences, heads, scoring, dtype, padding=0, shared=0, long_decodes=0, cache_dtype=None
+):
     """`shared` is the tokens that all decodes share, or a list of prefixes."""
     decodes = range(sum(rows == 1 for _, rows in sequences))
     prefixes = (
@@ -59,7 +62,7 @@ def check_attention(sequences, heads, scoring, dtype, padding=0, shared=0, long_
         if scoring.window:  # blocks behind it have gone to other sequences
             table[: max(0, start - scoring.window + 1) // BLOCK_TOKENS] = len(cache) - 1
 
-    real = batch.positions >= 0
+    real, cache = batch.positions >= 0, cache.to(cache_dtype or dtype)
     expected = attend_reference(queries.float(), cache, batch, heads, scoring)[real]
     for _ in range(2):  # a launch must leave its workspace fit for the next
         assert_close(attend(queries, cache, batch, heads, scoring)[real], expected, roundings=3)
@@ -116,6 +119,25 @@ def test_wide_heads_and_latents(heads, device):
     sequences = [(64, 1), (64 + 15, 1), (150, 1), (0, 2), (30, 20)]
     for shared in (0, 64):
         check_attention(sequences, heads, Scoring(0.05), torch.float16, padding=1, shared=shared)
+
+
+@pytest.mark.parametrize(
+    "heads", [Heads(4, 2, 128), Heads(2, 1, 512), Heads(3, 1, 80, latent=64)], ids=str
+)
+def test_a_cache_in_fp8(heads, dtype):
+    sequences = [(64, 1), (64 + 15, 1), (150, 1), (0, 2), (30, 70)]
+    check_attention(sequences, heads, Scoring(0.05), dtype, 1, shared=64, cache_dtype=FP8)
+
+
+def test_keys_and_values_are_rounded_to_fp8_as_torch_rounds_them(device):
+    """Every float16 that is finite, large ones included."""
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16).nan_to_num(0, 0, 0)
+    heads, batch = Heads(2, 2, 64), scattered_batch([(0, 256)])
+    qkv = torch.cat([every.new_zeros(256, 128), every.view(256, -1)], 1)
+    cache, expected = (empty_cache(batch, heads, torch.float16).zero_().to(FP8) for _ in range(2))
+    rotate_and_store(qkv, cache, batch, heads)
+    rotate_and_store_reference(qkv, expected, batch, heads)
+    assert torch.equal(cache.float(), expected.float())
 
 
 @pytest.mark.parametrize("window", [None, 16])

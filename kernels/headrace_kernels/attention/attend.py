@@ -37,19 +37,15 @@ def attend(
     if gpu is None:
         return attend_reference(queries, cache, batch, heads, scoring)
 
-    require(queries, cache.dtype, batch.rows, heads.queries, heads.padded_dim)
+    require(queries, queries.dtype, batch.rows, heads.queries, heads.padded_dim)
     require(scoring.sinks, torch.float32, heads.queries)
     out = queries.new_empty(batch.rows, heads.queries * heads.value_dim)
     launch = _Launch(gpu, out, queries, cache, batch, heads, scoring)
     if batch.max_decodes:
         shares = batch.prefixes is not None and scoring.window is None
         launch.decode(launch.shared_prefix() if shares else None)
-    if (
-        batch.has_prefill
-        and gpu.is_hopper
-        and heads.padded_dim in (64, 128, 256)
-        and not heads.latent
-    ):
+    suits_wgmma = heads.padded_dim in (64, 128, 256) and not heads.latent and cache.itemsize == 2
+    if batch.has_prefill and gpu.is_hopper and suits_wgmma:
         launch.prefill_on_hopper()
     elif batch.has_prefill:
         launch.prefill()
@@ -162,9 +158,10 @@ class _Launch:
         }
 
     def _kernel(self, name: str, **constants: int) -> Kernel:
-        constants |= cache_constants(self.cache, self.heads)
+        half = self.queries.dtype
+        constants |= cache_constants(self.cache, self.heads, half)
         capped, sinks = self.scoring.cap is not None, self.scoring.sinks is not None
-        return self.gpu.kernel(name, self.cache.dtype, CAPPED=capped, SINKS=sinks, **constants)
+        return self.gpu.kernel(name, half, CAPPED=capped, SINKS=sinks, **constants)
 
 
 def _prefill_threads(heads: Heads) -> int:

@@ -38,7 +38,7 @@ struct Share {
 // Sixteen warps run together, or eight for heads over 128. With more, too few registers are left to
 // load a cache block at once.
 KERNEL(32 * WARPS, DIM > 128 ? 1 : 16 / WARPS)
-attend_decode(u16* out, const u16* queries, const u16* cache, const Counts* counts,
+attend_decode(u16* out, const u16* queries, const Cached* cache, const Counts* counts,
               const int* positions, const int* tables, const int* blocks, float* partials,
               int* arrivals, const Prefixes* prefixes, const float* prefix_partials,
               int prefix_splits, const float* sinks, float scale, float cap, int window,
@@ -70,24 +70,26 @@ attend_decode(u16* out, const u16* queries, const u16* cache, const Counts* coun
     DecodeSoftmax softmax;
     for (int turn = 0; index <= last / BLOCK; ++turn) {
       const int position = index * BLOCK + g;
-      Vector<u32, 4> k[2][KEY_CHUNKS], v[2][CHUNKS];
+      CachedOctet k[2][KEY_CHUNKS], v[2][CHUNKS];
       UNROLL for (int i = 0; i < 2; ++i) {
         // Past the end lies another sequence's data, perhaps NaN: read the last key again.
-        const u16* key = cache + key_offset(block, kv_head, min(position + 8 * i, last)) + 8 * t;
+        const auto* key = cache + key_offset(block, kv_head, min(position + 8 * i, last)) + 8 * t;
         UNROLL for (int c = 0; c < KEY_CHUNKS; ++c) {
-          k[i][c] = stream_pairs(key + within(c, DIM));
-          if (c < CHUNKS) v[i][c] = stream_pairs(key + within(c, VALUE_DIM) + TO_VALUE);
+          k[i][c] = stream_octet(key + within(c, DIM));
+          if (c < CHUNKS) v[i][c] = stream_octet(key + within(c, VALUE_DIM) + TO_VALUE);
         }
       }
       index += splits * TEAMS;
       block = table[min(index, last / BLOCK)];
 
       float scores[4] = {};
-      UNROLL for (int c = 0; c < KEY_CHUNKS; ++c)
+      UNROLL for (int c = 0; c < KEY_CHUNKS; ++c) {
+        const auto upper = to_pairs(k[0][c]), lower = to_pairs(k[1][c]);
         UNROLL for (int i = 0; i < 4; i += 2) {
-          const u32 a[4] = {k[0][c][i], k[1][c][i], k[0][c][i + 1], k[1][c][i + 1]};
+          const u32 a[4] = {upper[i], lower[i], upper[i + 1], lower[i + 1]};
           mma(scores, a, q[c][i], q[c][i + 1]);
         }
+      }
       if (WIDE) add_up_team(scores, turn);
       UNROLL for (int i = 0; i < 4; ++i) {
         const int at = position + i / 2 * 8;

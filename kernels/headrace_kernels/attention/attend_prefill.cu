@@ -4,7 +4,7 @@
 #include "prefill_mma.cuh"
 
 KERNEL(THREADS)
-attend_prefill(u16* out, const u16* queries, const u16* cache, const Counts* counts,
+attend_prefill(u16* out, const u16* queries, const Cached* cache, const Counts* counts,
                const int* positions, const int* tables, const int* blocks, const RowTile* tiles,
                const float* sinks, float scale, float cap, int window) {
   const int head = blockIdx.x;

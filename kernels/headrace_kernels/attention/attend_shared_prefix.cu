@@ -29,7 +29,7 @@ struct QuerySet {
 };
 
 KERNEL(THREADS)
-attend_shared_prefix(float* partials, const u16* queries, const u16* cache, const Counts* counts,
+attend_shared_prefix(float* partials, const u16* queries, const Cached* cache, const Counts* counts,
                      const Prefixes* prefixes, const int* tables, const int* blocks, int rows,
                      float scale, float cap) {
   await_previous_kernel();

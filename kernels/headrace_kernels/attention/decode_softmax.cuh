@@ -27,7 +27,7 @@ struct DecodeSoftmax {
   float peak[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
   float values[CHUNKS][2][4] = {};
 
-  __device__ void add(float (&scores)[4], const Vector<u32, 4> (&v)[2][CHUNKS]) {
+  __device__ void add(float (&scores)[4], const CachedOctet (&v)[2][CHUNKS]) {
     float shrink[2];
     UNROLL for (int h = 0; h < 2; ++h) {
       const float top = fmaxf(peak[h], warp_reduce<4>(fmaxf(scores[h], scores[h + 2]), Max()));
@@ -39,13 +39,15 @@ struct DecodeSoftmax {
     }
     const u32 b0 = transpose(to_pair(scores[0], scores[1]));
     const u32 b1 = transpose(to_pair(scores[2], scores[3]));
-    UNROLL for (int c = 0; c < CHUNKS; ++c)
+    UNROLL for (int c = 0; c < CHUNKS; ++c) {
+      const auto upper = to_pairs(v[0][c]), lower = to_pairs(v[1][c]);
       UNROLL for (int j = 0; j < 2; ++j) {
         UNROLL for (int i = 0; i < 4; ++i) values[c][j][i] *= shrink[i % 2];
-        const u32 a[4] = {transpose(v[0][c][2 * j]), transpose(v[0][c][2 * j + 1]),
-                          transpose(v[1][c][2 * j]), transpose(v[1][c][2 * j + 1])};
+        const u32 a[4] = {transpose(upper[2 * j]), transpose(upper[2 * j + 1]),
+                          transpose(lower[2 * j]), transpose(lower[2 * j + 1])};
         mma(values[c][j], a, b0, b1);
       }
+    }
   }
 
   __device__ void save(float (&heads)[8][PARTIAL]) const {

@@ -1,6 +1,7 @@
-// The paged cache of one layer: [block][KV_HEADS][key, value][BLOCK][DIM] halves.
+// The paged cache of one layer: [block][KV_HEADS][key, value][BLOCK][DIM] halves, or if
+// FP8_CACHE is defined, e4m3s without a scale.
 //
-// Blocks are BLOCK_STRIDE halves apart. DIM is HEAD_DIM rounded up to 32; the padding is zero, in
+// Blocks are BLOCK_STRIDE of those apart. DIM is HEAD_DIM rounded up to 32; the padding is zero, in
 // queries too. If LATENT is not 0, only keys are kept, and a value is the last LATENT of its key.
 #pragma once
 #include "batch.cuh"
@@ -16,6 +17,44 @@ constexpr int PARTIAL = VALUE_DIM + 2;  // a partial softmax: weighted values, p
 
 // Lower than any score, yet finite, so that a wholly masked tile gives zeros and not NaN.
 constexpr float NO_SCORE = -1e30f;
+
+#ifdef FP8_CACHE
+using Cached = u8;
+using CachedOctet = Vector<u32, 2>;
+
+// Rounds to the nearest, and clamps. Cards before sm_89 have no instruction for it.
+__device__ inline Cached to_cached(float value) {
+  const float size = fminf(fabsf(value), 448.0f);
+  const u32 bits = __float_as_uint(size), sign = __float_as_uint(value) >> 31 << 7;
+  if (size < 0x1p-6f) return sign | u32(rintf(size * 0x1p9f));
+  return sign | ((bits + 0x7ffff + (bits >> 20 & 1) >> 20) - (120 << 3));
+}
+
+__device__ inline CachedOctet stream_octet(const Cached* source) {
+  return load<2>(reinterpret_cast<const u32*>(source));
+}
+
+__device__ inline Vector<u32, 4> to_pairs(const CachedOctet& octet) {
+  Vector<u32, 4> pairs;
+  UNROLL for (int i = 0; i < 4; ++i)
+    pairs[i] = from_fp8(pick_bytes(octet[i / 2], 0, i % 2 ? 0x3424 : 0x1404));
+  return pairs;
+}
+
+__device__ inline void start_copying_octet(u16* shared, const Cached* source) {
+  store(reinterpret_cast<u32*>(shared), to_pairs(stream_octet(source)));
+}
+#else
+using Cached = u16;
+using CachedOctet = Vector<u32, 4>;
+
+__device__ inline Cached to_cached(float value) { return to_half(value); }
+__device__ inline CachedOctet stream_octet(const Cached* source) { return stream_pairs(source); }
+__device__ inline Vector<u32, 4> to_pairs(const CachedOctet& octet) { return octet; }
+__device__ inline void start_copying_octet(u16* shared, const Cached* source) {
+  cp_async(shared, source);
+}
+#endif
 
 __device__ inline i64 key_offset(int block, int kv_head, int position) {
   return i64(block) * BLOCK_STRIDE + (kv_head * 2 * BLOCK + position % BLOCK) * DIM;

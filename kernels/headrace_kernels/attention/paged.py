@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from headrace_kernels.elementwise.to_fp8 import FP8
 from headrace_kernels.runtime import require, round_up
 
 BLOCK_TOKENS = 16
@@ -42,13 +43,22 @@ class Heads:
         return (self.kv, 1 if self.latent else 2, BLOCK_TOKENS, self.padded_dim)
 
 
-def cache_constants(cache: torch.Tensor, heads: Heads) -> dict[str, int]:
+def cache_constants(cache: torch.Tensor, heads: Heads, half: torch.dtype) -> dict[str, int]:
     """Checks a layer's cache, and describes it for `paged.cuh`."""
-    require(cache, cache.dtype, len(cache), *heads.block_shape, strided=True)
+    require(
+        cache, FP8 if cache.dtype == FP8 else half, len(cache), *heads.block_shape, strided=True
+    )
     return {
         "HEADS": heads.queries,
         "KV_HEADS": heads.kv,
         "HEAD_DIM": heads.dim,
         "LATENT": heads.latent,
         "BLOCK_STRIDE": cache.stride(0),
+        **({"FP8_CACHE": True} if cache.dtype == FP8 else {}),
     }
+
+
+def to_cached(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """torch would make NaN of what is too large for FP8."""
+    largest = torch.finfo(FP8).max
+    return (values.clamp(-largest, largest) if dtype == FP8 else values).to(dtype)

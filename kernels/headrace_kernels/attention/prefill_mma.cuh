@@ -39,15 +39,15 @@ struct QueryFragments {
 
 // Past `last` lies another sequence's data, perhaps NaN, so the last position is copied again.
 template <int PITCH>
-__device__ inline void start_copying(u16 (&tile)[KEYS][PITCH], const u16* cache, const int* table,
-                                     int kv_head, int start, int last) {
+__device__ inline void start_copying(u16 (&tile)[KEYS][PITCH], const Cached* cache,
+                                     const int* table, int kv_head, int start, int last) {
   constexpr int PIECES = (PITCH - SKEW) / 8;
   constexpr int AT_ONCE = DIM > 128 ? 2 : 8;  // wide heads leave few registers for addresses
   _Pragma("unroll AT_ONCE") for (int done = 0; done < KEYS * PIECES; done += THREADS) {
     const int i = done + threadIdx.x, position = min(start + i / PIECES, last);
     if (KEYS * PIECES % THREADS && i >= KEYS * PIECES) break;
-    const u16* source = cache + key_offset(table[position / BLOCK], kv_head, position);
-    cp_async(&tile[i / PIECES][i % PIECES * 8], source + i % PIECES * 8);
+    const Cached* source = cache + key_offset(table[position / BLOCK], kv_head, position);
+    start_copying_octet(&tile[i / PIECES][i % PIECES * 8], source + i % PIECES * 8);
   }
 }
 
@@ -66,7 +66,7 @@ __device__ inline void add_up_halves(float (&scores)[KEYS / 8][4]) {
 // `weigh(scores, start)` applies the caller's mask through `softmax.weigh`.
 template <class Weigh>
 __device__ inline void attend_by_mma(PrefillSoftmax& softmax, const QueryFragments& q,
-                                     const u16* cache, const int* table, int kv_head, int begin,
+                                     const Cached* cache, const int* table, int kv_head, int begin,
                                      int last, Weigh weigh) {
   __shared__ __align__(16) u16 keys[KEYS][DIM + SKEW];
   __shared__ __align__(16) u16 values[KEYS][VALUE_DIM + SKEW];

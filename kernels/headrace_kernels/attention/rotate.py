@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad, rms_norm
 
 from headrace_kernels import runtime
-from headrace_kernels.attention.paged import BLOCK_TOKENS, Heads, cache_constants
+from headrace_kernels.attention.paged import BLOCK_TOKENS, Heads, cache_constants, to_cached
 from headrace_kernels.batch import Batch
 from headrace_kernels.elementwise.norm import Norm, normalize
 from headrace_kernels.runtime import ceil_div, require
@@ -47,12 +47,12 @@ def rotate_and_store(
 
     kv_parts = (qkv.shape[1] // heads.dim - heads.queries) // heads.kv
     columns = (heads.queries + kv_parts * heads.kv) * heads.dim
-    require(qkv, cache.dtype, batch.rows, columns, strided=True)
+    require(qkv, qkv.dtype, batch.rows, columns, strided=True)
     queries = qkv.new_empty(batch.rows, heads.queries, heads.padded_dim)
     kernel = gpu.kernel(
         "rotate_and_store",
         qkv.dtype,
-        **cache_constants(cache, heads),
+        **cache_constants(cache, heads, qkv.dtype),
         KV_PARTS=kv_parts,
         ROTARY_PAIRS=rotary.table.shape[1] if rotary else 0,
         SPAN=rotary.span if rotary else 0,
@@ -95,8 +95,8 @@ def rotate_and_store_reference(
             first[:], second[:] = first * cos - second * sin, second * cos + first * sin
         return x
 
-    def finish(x: torch.Tensor) -> torch.Tensor:
-        return pad(x, (0, heads.padded_dim - heads.dim)).to(qkv.dtype)
+    def padded(x: torch.Tensor) -> torch.Tensor:
+        return pad(x, (0, heads.padded_dim - heads.dim))
 
     q, kv = qkv.float().unflatten(1, (-1, heads.dim)).tensor_split([heads.queries], dim=1)
     if kv.numel():
@@ -107,11 +107,11 @@ def rotate_and_store_reference(
         positions = batch.positions[real]
         blocks = batch.blocks[batch.tables[real] + positions // BLOCK_TOKENS]
         kept = torch.stack([k] if heads.latent else [k, v], 2)
-        cache[blocks, :, :, positions % BLOCK_TOKENS] = finish(kept[real])
+        cache[blocks, :, :, positions % BLOCK_TOKENS] = to_cached(padded(kept[real]), cache.dtype)
     q = prepare(q, norms.query if norms else None)
     if rotary and rotary.query_scales is not None:
         q *= rotary.query_scales[batch.positions, None, None]
-    return finish(q)
+    return padded(q).to(qkv.dtype)
 
 
 def _rotary_positions(batch: Batch) -> torch.Tensor:

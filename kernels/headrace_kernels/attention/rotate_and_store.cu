@@ -14,7 +14,7 @@ __device__ inline int first_of(int pair) { return pair < SPAN ? pair : pair + SP
 __device__ inline int second_of(int pair) { return pair < SPAN ? pair + SPAN : pair + PAIRS; }
 
 KERNEL(256)
-rotate_and_store(u16* queries, u16* cache, const u16* qkv, int qkv_stride, const int* positions,
+rotate_and_store(u16* queries, Cached* cache, const u16* qkv, int qkv_stride, const int* positions,
                  const int* tables, const int* blocks, const int* rotary_positions,
                  const float* rotations, const float* query_scales, const u16* query_norm,
                  const u16* key_norm, float norm_offset, float epsilon) {
@@ -24,11 +24,15 @@ rotate_and_store(u16* queries, u16* cache, const u16* qkv, int qkv_stride, const
 
   const bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
   const u16* norm = is_query ? query_norm : is_value ? nullptr : key_norm;
-  u16* target = queries + (i64(row) * HEADS + head) * DIM;
+  i64 target = (i64(row) * HEADS + head) * DIM;
   if (!is_query) {
     const int block = blocks[tables[row] + position / BLOCK];
-    target = cache + key_offset(block, (head - HEADS) % KV_HEADS, position) + is_value * TO_VALUE;
+    target = key_offset(block, (head - HEADS) % KV_HEADS, position) + is_value * TO_VALUE;
   }
+  auto write = [&](int d, float value) {
+    if (is_query) queries[target + d] = to_half(value);
+    else cache[target + d] = to_cached(value);
+  };
 
   Vector<float, 2> turns[ROUNDS];
   UNROLL for (int i = 0; i < ROUNDS; ++i) {
@@ -57,8 +61,8 @@ rotate_and_store(u16* queries, u16* cache, const u16* qkv, int qkv_stride, const
     const int pair = 32 * i + lane;
     if (pair >= PAIRS) break;
     const float a = first[i] * factor(first_of(pair)), b = second[i] * factor(second_of(pair));
-    target[first_of(pair)] = to_half(a * turns[i][0] - b * turns[i][1]);
-    target[second_of(pair)] = to_half(b * turns[i][0] + a * turns[i][1]);
+    write(first_of(pair), a * turns[i][0] - b * turns[i][1]);
+    write(second_of(pair), b * turns[i][0] + a * turns[i][1]);
   }
-  if (HEAD_DIM + lane < DIM) target[HEAD_DIM + lane] = 0;
+  if (HEAD_DIM + lane < DIM) write(HEAD_DIM + lane, 0);
 }

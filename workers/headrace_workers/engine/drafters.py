@@ -67,8 +67,8 @@ class HeadDrafter:
         self.shapes = [StepShape(size, size, has_prefill=False) for size in sizes]
         rows = max(most, sizes[-1])
         self._staging = Staging(limits, layout, rows, pool.device)
-        self._kept = pool.new_zeros(self._slots + 1, head.width)
-        self._carried = pool.new_zeros(rows, head.width)  # from one pass to the next
+        self._kept = pool.new_zeros(self._slots + 1, head.width, dtype=head.dtype)
+        self._carried = self._kept.new_zeros(rows, head.width)  # from one pass to the next
         self._passes_left = torch.zeros(rows, dtype=torch.int32, device=pool.device)
 
     def admit(self, admission: Admission) -> None:

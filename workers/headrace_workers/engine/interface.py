@@ -137,6 +137,7 @@ class EngineOptions:
     weight_only: bool = False  # activations stay in 16 bits, whatever the checkpoint declares
     gpu_memory_share: float | None = None  # of a GPU's whole memory, the most to plan for
     speculate: bool = True
+    fp8_cache: bool = False
 
 
 class Engine(Protocol):

@@ -39,6 +39,7 @@ class _Step:
     heads: Heads
     windows: Sequence[int | None]
     name: str
+    dtype: torch.dtype
     layers_done: int = 0
 
 
@@ -60,6 +61,7 @@ class BorrowedModel:
         self._has_run = False
         self._model = _skeleton(config)
         _fill(self._model, weights)
+        self._dtype = self._model.get_input_embeddings().weight.dtype
 
         # The body runs on every row and the head on a few. What a model does after its head
         # (scaling, capping) is in its outer forward, so that is run around a body that is skipped.
@@ -70,7 +72,7 @@ class BorrowedModel:
         )
 
     def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
-        step = _Step(inputs, caches, self._heads, self._windows, self._name)
+        step = _Step(inputs, caches, self._heads, self._windows, self._name, self._dtype)
         ids, positions = inputs.token_ids.long()[None], inputs.batches[0].positions.long()[None]
         with self._on_trial():
             result = self._body(
@@ -267,7 +269,7 @@ def _paged_attention(
     cache, batch = layer_cache.paged(heads), layer_cache.batch(step.inputs)
     step.layers_done += 1
     qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1)
-    queries = rotate_and_store(qkv.flatten(1).to(cache.dtype).contiguous(), cache, batch, heads)
+    queries = rotate_and_store(qkv.flatten(1).to(step.dtype).contiguous(), cache, batch, heads)
     scoring = Scoring(scaling or heads.dim**-0.5, declared_window or sliding_window, softcap)
     mixed = attend(queries, cache, batch, heads, scoring)
     return mixed.view(1, -1, heads.queries, heads.dim), None

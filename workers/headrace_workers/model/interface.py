@@ -49,6 +49,9 @@ class DraftHead(Protocol):
     @property
     def width(self) -> int: ...
 
+    @property
+    def dtype(self) -> torch.dtype: ...
+
     def store(self, before: torch.Tensor, inputs: StepInputs, cache: LayerCache) -> None:
         """Only adds the rows to its cache."""
 

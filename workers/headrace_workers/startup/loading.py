@@ -103,8 +103,9 @@ def _warm_engine(plan: StartupPlan, model: Model, phases: Phases) -> Engine:
     limits, layout, blocks = plan.memory.limits, plan.memory.layout, plan.memory.cache_blocks
     shapes = graph_shapes(limits) if plan.hardware.is_gpu and plan.blueprint.replayable else []
     with phases("warm-up", total=len(shapes)) as advance:
-        pool_shape = (layout.planes, blocks, layout.slice_bytes // plan.dtype.itemsize)
-        pool = torch.empty(pool_shape, dtype=plan.dtype, device=plan.hardware.device)
+        dtype = plan.memory.cache_dtype
+        pool_shape = (layout.planes, blocks, layout.slice_bytes // dtype.itemsize)
+        pool = torch.empty(pool_shape, dtype=dtype, device=plan.hardware.device)
         runner = ModelRunner(model, layout, pool, limits, Graphs() if shapes else None)
         if shapes:
             runner.compile_for([StepShape(limits.step_tokens, 1, has_prefill=True), *shapes])
@@ -161,9 +162,8 @@ def _explaining_memory(plan: StartupPlan) -> Iterator[None]:
 
 
 def _fingerprint(plan: StartupPlan) -> str:
-    settings = json.dumps(
-        [plan.checkpoint.config.values, plan.mode and plan.mode.name], sort_keys=True
-    )
-    return hashlib.sha256(settings.encode() + plan.checkpoint.tensors.fingerprint()).hexdigest()[
-        :16
-    ]
+    deciding = [plan.checkpoint.config.values, plan.mode and plan.mode.name]
+    if plan.memory.cache_dtype != plan.dtype:  # only then, so that older workers' still match
+        deciding.append("fp8 cache")
+    settings = json.dumps(deciding, sort_keys=True).encode()
+    return hashlib.sha256(settings + plan.checkpoint.tensors.fingerprint()).hexdigest()[:16]

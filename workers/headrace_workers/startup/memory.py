@@ -30,6 +30,7 @@ _SNAPSHOTS_A_SEQUENCE = 3  # where it leaves a cached prompt, where its own ends
 class MemoryPlan:
     limits: Limits
     layout: CacheLayout
+    cache_dtype: torch.dtype
     cache_blocks: int
     weight_bytes: int
     scratch_bytes: int
@@ -81,7 +82,8 @@ def plan_memory(
     if model.draft_head and hardware.is_gpu:  # its copy of the output head
         rough = MODES["int4"]
         weights += packed_bytes(rough.kind, model.vocab, model.width, rough.groups(model.width))
-    layout = CacheLayout.of(model.caches, dtype.itemsize)
+    cache_dtype = torch.float8_e4m3fn if options.fp8_cache else dtype
+    layout = CacheLayout.of(model.caches, cache_dtype.itemsize)
     recurrent = layout.state_blocks > 0
     drafts = 0 if not options.speculate else RING - 1 if recurrent else MAX_DRAFTS
     limits = Limits(
@@ -121,6 +123,7 @@ def plan_memory(
     return MemoryPlan(
         replace(limits, max_total_tokens=context),
         layout,
+        cache_dtype,
         blocks,
         weights,
         scratch,

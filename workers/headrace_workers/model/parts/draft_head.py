@@ -66,6 +66,10 @@ class Mtp:
     final_norm: Norm
     output: Embedding  # reading the model's own head would take most of a draft's time
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.final_norm.weight.dtype
+
     def store(self, before: torch.Tensor, inputs: StepInputs, cache: LayerCache) -> None:
         x = Normed(self._joined(before, inputs), self.attention_norm)
         self.attention.store(x, cache.batch(inputs), cache)

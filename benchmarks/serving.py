@@ -1,9 +1,10 @@
-"""The whole server under `load.py`: gateway, real Redis, default flags.
+"""The whole server under `load.py`: gateway and real Redis, with and without speculation.
 
     python -m benchmarks.serving SCRATCH_FOLDER [--models qwen-27b,llama-8b-gptq] [--repeats 3]
 
 Writes the checkpoints there if need be (110 GB for all), then results.json beside this file, from
 which `report.py` makes tables. A figure within 5% of its target is the median of `--repeats`.
+The first start has default flags and an empty kernel cache. The second has `--speculate off`.
 """
 
 import argparse
@@ -46,36 +47,47 @@ def answer_long_prompt(gateway: Gateway, model: Path) -> float:
     return round(seconds, 1)
 
 
+def run_all(
+    gateway: Gateway, model: Path, goals: dict[str, report.Goal], repeats: int
+) -> dict[str, dict[str, float]]:
+    workloads = {}
+    for name, goal in goals.items():
+        runs = [run(gateway, model, name)]
+        if goal.target and abs(runs[0]["tokens_s"] / goal.target - 1) < 0.05:
+            runs += [run(gateway, model, name) for _ in range(repeats - 1)]
+        workloads[name] = {
+            key: round(statistics.median(r[key] for r in runs), 2) for key in runs[0]
+        }
+        print(model.name, name, workloads[name], f"median of {len(runs)}", flush=True)
+    return workloads
+
+
 def measure(model: Path, subject: report.Subject, repeats: int) -> dict[str, object]:
     with Cluster(None) as cluster:
+        ready_s = []
 
-        def start() -> tuple[Gateway, float]:
-            started_s = time.monotonic()
-            gateway = cluster.serve(
-                model, key=None, HEADRACE_CACHE_DIR=str(cluster.folder / "cache")
-            )
-            ready_s = round(time.monotonic() - started_s, 1)
+        def start(*flags: str) -> Gateway:
+            started_s, cache = time.monotonic(), str(cluster.folder / "cache")
+            gateway = cluster.serve(model, *flags, key=None, HEADRACE_CACHE_DIR=cache)
+            ready_s.append(round(time.monotonic() - started_s, 1))
             (card,) = gateway.workers()
-            print(model.name, f"ready in {ready_s} s:", card["phase_seconds"], flush=True)
-            return gateway, ready_s
+            print(
+                model.name, *flags, f"ready in {ready_s[-1]} s:", card["phase_seconds"], flush=True
+            )
+            return gateway
 
-        gateway, cold_s = start()
-        (card,), workloads = gateway.workers(), {}
-        for name, goal in subject.goals.items():
-            runs = [run(gateway, model, name)]
-            if goal.target and abs(runs[0]["tokens_s"] / goal.target - 1) < 0.05:
-                runs += [run(gateway, model, name) for _ in range(repeats - 1)]
-            workloads[name] = {
-                key: round(statistics.median(r[key] for r in runs), 2) for key in runs[0]
-            }
-            print(model.name, name, workloads[name], f"median of {len(runs)}", flush=True)
+        gateway = start()
+        (card,) = gateway.workers()
         found = {"device": card["device"], "weight_bytes": card["weight_bytes"]}
+        goals = subject.goals | subject.speculating_goals
+        found["speculating"] = run_all(gateway, model, goals, repeats)
         if subject.counts:
             found["long_prompt_s"] = answer_long_prompt(gateway, model)
-            print(model.name, f"counted on from {LONG_PROMPT:,} tokens", found, flush=True)
+            print(model.name, f"counted on from {LONG_PROMPT:,} tokens", flush=True)
         gateway.process.terminate()
         gateway.process.wait()
-        return found | {"ready_s": [cold_s, start()[1]], "workloads": workloads}
+        found["workloads"] = run_all(start("--speculate", "off"), model, subject.goals, repeats)
+        return found | {"ready_s": ready_s}
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from headrace_kernels.experts.experts import Gating, PackedExperts, ReferenceExp
 from headrace_kernels.experts.route import Router, Rule, route, route_reference
 from headrace_kernels.experts.stack import MixedFormats, Projected, Run, stack
 from headrace_kernels.gemm.quantized import Kind
-from tests.kernels.support import assert_close, needs_gpu, random_weight
+from tests.kernels.support import USUAL_KINDS, assert_close, needs_gpu, random_weight
 
 RULES = {
     "softmax": Rule(8, 2),
@@ -67,7 +67,7 @@ def random_expert(kind, group, width, inner, dtype, shuffled=False, bias=False):
         else:
             weight = random_weight(kind, outputs, inputs, group, shuffled)
             shrink = 2.0 ** -round(float((weight.dense().std() * inputs**0.5).log2()))
-            weight = replace(weight, scales=weight.scales * shrink)
+            weight = weight.times(shrink)
         return Projected(weight, torch.randn(outputs).to(dtype) if bias else None)
 
     gate, up = projected(inner, width), projected(inner, width)
@@ -92,7 +92,12 @@ def check(runs, rule, dtype, row_counts, gating=None, favoured=None):
 
 @pytest.mark.parametrize(
     ("kind", "group"),
-    [(None, 0), (Kind.FP4, 16), (Kind.FP4, 32), *((kind, 64) for kind in Kind if kind != Kind.FP4)],
+    [
+        (None, 0),
+        (Kind.FP4, 16),
+        (Kind.FP4, 32),
+        *((kind, 64) for kind in USUAL_KINDS if kind != Kind.FP4),
+    ],
 )
 def test_every_kind_matches_the_reference(kind, group, dtype):
     runs = [random_expert(kind, group, 128, 64, dtype) for _ in range(3)]
@@ -111,7 +116,8 @@ def test_all_tokens_on_one_expert_leave_the_others_empty(device):
 
 
 @pytest.mark.parametrize(
-    ("kind", "group", "shuffled"), [(None, 0, False), (Kind.INT4, 32, True), (Kind.FP4, 16, False)]
+    ("kind", "group", "shuffled"),
+    [(None, 0, False), (Kind.INT4, 32, True), (Kind.FP4, 16, False), (Kind.AFFINE2, 16, False)],
 )
 def test_widths_that_miss_the_tiles_and_inputs_out_of_order(kind, group, shuffled, device):
     runs = [random_expert(kind, group, 112, 48, torch.float16, shuffled, True) for _ in range(3)]
@@ -139,8 +145,10 @@ def test_experts_of_different_formats_are_not_stacked():
         (Kind.INT4, 128, 2048, 512, Rule(64, 8, shared=True, gates_shared=True)),
         (Kind.FP8, 128, 2816, 704, Rule(16, 8)),
         (None, 0, 1024, 512, Rule(32, 8)),
+        (Kind.AFFINE4, 32, 2048, 768, Rule(32, 8)),
+        (Kind.CENTRED6, 16, 2048, 768, Rule(32, 8)),
     ],
-    ids=["gpt-oss", "qwen", "gemma", "granite"],
+    ids=["gpt-oss", "qwen", "gemma", "granite", "q4_k", "q6_k"],
 )
 def test_real_widths_at_every_tiling(kind, group, width, inner, rule, dtype):
     count = rule.experts + rule.shared

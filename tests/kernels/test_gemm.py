@@ -3,6 +3,7 @@ import torch
 
 from headrace_kernels import runtime
 from headrace_kernels.gemm import gemm_hopper
+from headrace_kernels.gemm.embed import embed
 from headrace_kernels.gemm.gemm import (
     MANY_WAVES_TILING,
     MAX_DENSE_ROWS,
@@ -14,10 +15,10 @@ from headrace_kernels.gemm.gemm import (
     dequantize,
     gemm,
 )
-from headrace_kernels.gemm.packing import pack
+from headrace_kernels.gemm.packing import pack, packed_bytes
 from headrace_kernels.gemm.quantized import Kind
 from headrace_kernels.runtime import compiler
-from tests.kernels.support import assert_close, needs_gpu, random_weight
+from tests.kernels.support import USUAL_KINDS, assert_close, needs_gpu, random_weight
 
 
 def check(weight, dtype, row_counts):
@@ -37,17 +38,19 @@ def check(weight, dtype, row_counts):
         assert (wide == 7).all(), "wrote outside its columns"
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", USUAL_KINDS)
 def test_every_kind_matches_a_dense_gemm(kind, dtype):
     check(random_weight(kind, 80, 256, 128), dtype, [3, MAX_PACKED_ROWS + 1])
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", USUAL_KINDS)
 def test_every_code_decodes_exactly(kind, dtype):
     weight = random_weight(kind, 64, 64, 64)
     weight.scales.fill_(1)
     if kind is Kind.FP4:
         weight.output_scales.fill_(1)
+    if kind.has_offsets:
+        weight.offsets.random_(-40, 40)
     out = torch.empty(64, 64, dtype=dtype)
     for rows in torch.arange(64).split(8):
         gemm(torch.eye(64, dtype=dtype)[rows], pack(weight, dtype), None, out[rows[0] :][:8])
@@ -70,6 +73,34 @@ def test_every_scale_of_a_4_bit_float_decodes_exactly(group, dtype):
     expected = weight.dense().to(dtype).float()
     assert torch.equal(found[expected != 0], expected[expected != 0])
     assert (found * (expected == 0)).abs().le(weight.scales.amax(1, True) * 2**-24).all()
+
+
+@pytest.mark.parametrize("kind", [Kind.INT4, Kind.CENTRED6])
+def test_a_packed_head_s_logits_stay_in_float32(kind, dtype):
+    weight = random_weight(kind, 200, 256, 128)
+    weight.scales.fill_(2**-5)  # so that the weights are exact as halves
+    for rows in (20, MAX_PACKED_ROWS + 1):
+        x, out = torch.randn(rows, 256).to(dtype), torch.empty(rows, 200)
+        gemm(x, pack(weight, dtype), None, out)
+        torch.testing.assert_close(out, x.float() @ weight.dense().T, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "shuffled"),
+    [(Kind.CENTRED6, 576, False), (Kind.FP4, 96, False), (Kind.CODEBOOK, 128, True)],
+)
+def test_embeddings_are_looked_up_in_a_packed_table(kind, inputs, shuffled, dtype):
+    weight = random_weight(kind, 70, inputs, 32, shuffled)
+    ids = torch.tensor([69, 0, 8, 8, 23, 47], dtype=torch.int32)
+    assert_close(embed(pack(weight, dtype), ids).to(dtype), weight.dense()[ids])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind.in_bit_planes])
+def test_bit_planes_take_the_bytes_that_were_planned(kind):
+    weight = random_weight(kind, 70, 96, 32)
+    packed = pack(weight, torch.float16)
+    assert packed.codes.nbytes == packed_bytes(kind, 70, 96, weight.scales.shape[1])
+    assert packed.scales is None
 
 
 def test_a_router_s_logits_stay_in_float32(dtype):
@@ -151,6 +182,13 @@ def test_real_shapes(outputs, inputs, device):
 
 
 @needs_gpu
+@pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (776, 1088)])
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind.in_bit_planes])
+def test_bit_planes_in_real_shapes(kind, outputs, inputs, dtype):
+    check(random_weight(kind, outputs, inputs, 32), dtype, [1, 8, 9, 32, 33, 100, 700, 3000])
+
+
+@needs_gpu
 @pytest.mark.parametrize("part", ["whole", "sliver"])
 @pytest.mark.parametrize(
     ("outputs", "inputs"), [(6144, 4096), (4096, 14336), (28672, 512), (776, 1088)]
@@ -160,7 +198,7 @@ def test_each_side_of_every_change_of_hopper_tiling(outputs, inputs, part, dtype
     gpu, m_tiles, tiles = runtime.gpu_of(torch.empty(0)), -(-outputs // 64) * 4, inputs // 64
     row_counts = range(gemm_hopper.MIN_ROWS, gemm_hopper.MAX_ROWS + 1)
     chosen = {
-        n: gemm_hopper.choose_tiling(n, m_tiles, tiles, gpu.multiprocessors) for n in row_counts
+        n: gemm_hopper.choose_tiling(n, m_tiles, tiles, gpu.multiprocessors, 4) for n in row_counts
     }
     if part == "sliver":
         monkeypatch.setattr(gemm_hopper, "choose_tiling", lambda rows, *_: chosen[rows])
@@ -174,8 +212,8 @@ def test_each_side_of_every_change_of_hopper_tiling(outputs, inputs, part, dtype
 @pytest.mark.parametrize(("m_tiles", "tiles"), [(256, 224), (1792, 64), (52, 17)])
 def test_no_row_count_needs_a_hopper_tiling_that_is_not_compiled_ahead(m_tiles, tiles):
     row_counts = range(gemm_hopper.MIN_ROWS, gemm_hopper.MAX_ROWS + 1)
-    needed = {gemm_hopper.choose_tiling(rows, m_tiles, tiles, 132) for rows in row_counts}
-    assert gemm_hopper.every_tiling(m_tiles, tiles, 132) == needed
+    needed = {gemm_hopper.choose_tiling(rows, m_tiles, tiles, 132, 4) for rows in row_counts}
+    assert gemm_hopper.every_tiling(m_tiles, tiles, 132, 4) == needed
 
 
 @needs_gpu

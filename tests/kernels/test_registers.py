@@ -28,6 +28,7 @@ from headrace_kernels.gemm.gemm import (
     packed_tiling,
 )
 from headrace_kernels.gemm.gemm_hopper import constants_of, every_tiling
+from headrace_kernels.gemm.packing import bit_plane_constants
 from headrace_kernels.gemm.quantized import Kind
 from headrace_kernels.recurrent.delta_net import decode_constants, state_constants
 from headrace_kernels.recurrent.state import DeltaHeads
@@ -60,13 +61,19 @@ def paged(heads):
 def packed(kind, group=128):
     if kind is Kind.FP4:
         return {"INPUTS": 4096, "FP4_GROUP": 16}
+    if kind.in_bit_planes:
+        group = 32 if kind in (Kind.AFFINE4, Kind.AFFINE5) else 16
+        return {"INPUTS": 4096} | bit_plane_constants(kind, group)
     table = ",".join(map(str, range(16)))
     return {"KIND": kind.name, "INPUTS": 4096, "GROUP": group, "TABLE": table}
 
 
 def gemms(capability):
     gpu = Gpu(capability, 132)
-    for kind, group in [(kind, 128) for kind in Kind] + [(Kind.INT4, 32)]:
+    # Of the kinds in bit planes, those of Q4_K_M stand for the rest, which saves minutes.
+    kinds = [kind for kind in Kind if not kind.in_bit_planes]
+    kinds += [Kind.AFFINE4, Kind.CENTRED6] if capability in (75, 90) else []
+    for kind, group in [(kind, 128) for kind in kinds] + [(Kind.INT4, 32)]:
         for rows, m_tiles in [(1, 256), *product((16, 32, 64), (64, 256))]:
             tiling = packed_tiling(gpu, rows, m_tiles, 4096, kind)
             yield packed(kind, group) | tiling.constants
@@ -82,6 +89,13 @@ def gemms(capability):
             yield {"FP8_BLOCK": block, "INPUTS": 4096} | tiling.constants
 
 
+def hopper_gemms():
+    int4 = packed(Kind.INT4) | {"HALF_SCALES": 1}
+    for layout in (int4, packed(Kind.AFFINE4), packed(Kind.CENTRED6) | {"FLOAT_OUT": 1}):
+        for tiling in every_tiling(256, 64, 132, layout.get("TILE_LINES", 4)):
+            yield layout | constants_of(tiling, **layout)
+
+
 def expert_gemms(capability, family):
     """The two gemms differ only at their ends, so they take turns."""
     formats = [
@@ -89,6 +103,7 @@ def expert_gemms(capability, family):
         (4, packed(Kind.FP4)),
         (8, packed(Kind.FP8) | {"HALF_SCALES": 0}),
         (16, {"DENSE": 1, "INPUTS": 4096}),
+        *[(4, packed(Kind.AFFINE4)), (8, packed(Kind.CENTRED6))] * (capability == 90),
     ]
     gpu = Gpu(capability, 132)
     gpu.is_hopper = capability == 90
@@ -126,10 +141,14 @@ def choices_of(name, capability):
         "attend_shared_prefix": map(paged, ATTENTION + WIDE_ATTENTION),
         "copy_blocks": [{}],
         "delta_convolve": [STATE],
-        "delta_decode": [STATE | decode_constants(DELTA, rows, 132) for rows in (1, 128)],
+        "delta_decode": [
+            STATE | decode_constants(DELTA, rows, 132, has_drafts)
+            for rows, has_drafts in product((1, 128), (False, True))
+        ],
         "delta_scan": [STATE],
         "delta_solve": [STATE],
-        "dequantize": map(packed, Kind),
+        "dequantize": [packed(kind) for kind in Kind if kind.bits in (4, 6, 8)],
+        "embed": [packed(Kind.AFFINE4)],
         "expert_gemm": expert_gemms(capability, MmaTiling),
         "expert_gemm_hopper": expert_gemms(capability, WgmmaTiling),
         "gate": [{"SILU": 1, "NORM_DIM": 128}],
@@ -141,10 +160,7 @@ def choices_of(name, capability):
             | fp8_hopper.constants_of(fp8_hopper.choose_tiling(rows, 4096, 4096, 132))
             for rows in (*fp8_hopper.BLOCK_ROWS, fp8_hopper.MAX_ROWS)
         ],
-        "gemm_hopper": [
-            packed(Kind.INT4) | {"HALF_SCALES": 1} | constants_of(tiling, 128)
-            for tiling in every_tiling(256, 64, 132)
-        ],
+        "gemm_hopper": hopper_gemms(),
         "rotate_and_store": [paged(heads) | ROTARY for heads in ATTENTION[1:] + WIDE_ATTENTION],
         "route": [route_constants(rule, True, sorts) for rule in RULES for sorts in (0, 1)],
         "to_fp8": [

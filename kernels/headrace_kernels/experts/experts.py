@@ -146,6 +146,8 @@ def _reads_tokens(stack: Stack, tiling: Tiling) -> bool:
 
 def _shape(stack: Stack) -> Shape:
     bits = 8 * stack.codes[0].nbytes // (16 * stack.m_tiles * stack.inputs)
+    if "CODE_BITS" in stack.constants:  # each bit plane takes the registers that 4-bit codes do
+        bits = 4 * int(stack.constants["CODE_BITS"]).bit_count()
     return Shape(stack.inputs // 64, bits)
 
 

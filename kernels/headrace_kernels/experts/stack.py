@@ -106,9 +106,13 @@ def _packed(projected: Projected, rows: torch.Tensor, dtype: torch.dtype) -> Sta
     weight, bias = projected.rows(rows.flatten().clamp(min=0))
     codes: torch.Tensor
     if isinstance(weight, Quantized):
-        packed = pack(replace(weight, scales=weight.scales * real[:, None]), dtype)
-        codes, scales = packed.codes, packed.scales.unflatten(0, (count, -1))
-        order, constants = packed.order, packed.constants
+        packed = pack(weight.times(real[:, None]), dtype)
+        codes, scales, order, constants = (
+            packed.codes,
+            packed.scales,
+            packed.order,
+            packed.constants,
+        )
     else:
         inputs = weight.shape[1]
         dense = pad(weight.to(dtype).mul_(real[:, None]), (0, -inputs % 64))
@@ -117,7 +121,7 @@ def _packed(projected: Projected, rows: torch.Tensor, dtype: torch.dtype) -> Sta
         constants = {"DENSE": True, "INPUTS": dense.shape[1]}
     return Stack(
         codes.unflatten(0, (count, -1)),
-        scales,
+        None if scales is None else scales.unflatten(0, (count, -1)),
         None if bias is None else (bias * real).to(dtype).view(count, -1),
         None if order is None else order.expand(count, -1),
         constants,

@@ -7,15 +7,8 @@
 //
 // If STAGED, x has one row, which is first copied to shared memory. Read from global memory, each
 // piece of it would queue behind the weights that were fetched ahead.
+#include "out.cuh"
 #include "tile_mma.cuh"
-
-#ifdef FLOAT_OUT
-using Out = float;
-__device__ inline Out to_out(float sum) { return sum; }
-#else
-using Out = u16;
-__device__ inline Out to_out(float sum) { return to_half(sum); }
-#endif
 
 constexpr int ROUNDS = (TILES + WARPS - 1) / WARPS;
 

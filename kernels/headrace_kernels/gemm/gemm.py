@@ -60,37 +60,38 @@ _MAX_STAGED_INPUTS = 20_480  # which fit in static shared memory, beside the sum
 
 
 def gemm(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    """out = x @ weight.T + bias. `out` may be some columns of a wider matrix."""
+    """out = x @ weight.T + bias. `out` may be float32, and some columns of a wider matrix."""
     gpu, rows = runtime.gpu_of(x), len(x)
     if gpu is None:
         raise ValueError("packed weights need a GPU")
-    _require_operands(x, bias, out, weight.outputs, weight.inputs, x.dtype)
+    _require_operands(x, bias, out, weight.outputs, weight.inputs)
 
     if weight.order is not None:
         x = _gather(gpu, x, weight.order)
+    constants = weight.constants | _out_constants(out)
     if gemm_hopper.suits(gpu, weight, rows, out):
-        gemm_hopper.gemm_hopper(gpu, x, weight, bias, out)
+        gemm_hopper.gemm_hopper(gpu, x, weight, constants, bias, out)
     elif rows > MAX_PACKED_ROWS:
         _torch_gemm(x, dequantize(gpu, weight, x.dtype), bias, out)
     else:
         tiling = packed_tiling(gpu, rows, weight.m_tiles, weight.padded_inputs, weight.kind)
-        kernel = gpu.kernel("gemm", x.dtype, **weight.constants, **tiling.constants)
+        kernel = gpu.kernel("gemm", x.dtype, **constants, **tiling.constants)
         _launch(kernel, tiling, weight.m_tiles, x, weight.codes, weight.scales, bias, out)
 
 
 def dense_gemm(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
-    """The same for a weight that is not quantized, on any device. `out` may be float32."""
+    """The same for a weight that is not quantized, on any device."""
     gpu = runtime.gpu_of(x)
     tiling = _dense_tiling(gpu, x, weight) if gpu else None
     if gpu is None or tiling is None:
         _torch_gemm(x, weight, bias, out)
         return
     outputs, inputs = weight.shape
-    wide = {"FLOAT_OUT": True} if out.dtype == torch.float32 else {}
-    _require_operands(x, bias, out, outputs, inputs, torch.float32 if wide else x.dtype)
-    kernel = gpu.kernel("gemm", x.dtype, DENSE=True, INPUTS=inputs, **wide, **tiling.constants)
+    _require_operands(x, bias, out, outputs, inputs)
+    constants = _out_constants(out) | tiling.constants
+    kernel = gpu.kernel("gemm", x.dtype, DENSE=True, INPUTS=inputs, **constants)
     _launch(kernel, tiling, outputs // 16, x, weight, None, bias, out)
 
 
@@ -102,9 +103,10 @@ def fp8_rows_gemm(
     if gpu is None:
         _torch_gemm(x, weight.dense().to(x.dtype), bias, out)
         return
-    _require_operands(x, bias, out, outputs, inputs, x.dtype)
+    _require_operands(x, bias, out, outputs, inputs)
     tiling = packed_tiling(gpu, len(x), outputs // 16, inputs, Kind.FP8)
-    kernel = gpu.kernel("gemm", x.dtype, FP8_BLOCK=weight.block, INPUTS=inputs, **tiling.constants)
+    constants = _out_constants(out) | tiling.constants
+    kernel = gpu.kernel("gemm", x.dtype, FP8_BLOCK=weight.block, INPUTS=inputs, **constants)
     _launch(kernel, tiling, outputs // 16, x, weight.codes, weight.scales, bias, out)
 
 
@@ -155,17 +157,16 @@ def _torch_gemm(
 
 
 def _require_operands(
-    x: torch.Tensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    outputs: int,
-    inputs: int,
-    out_dtype: torch.dtype,
+    x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, outputs: int, inputs: int
 ) -> None:
     rows = x.shape[0]
     require(x, x.dtype, rows, inputs)
     require(bias, x.dtype, outputs)
-    require(out, out_dtype, rows, outputs, strided=True)
+    require(out, out.dtype if _out_constants(out) else x.dtype, rows, outputs, strided=True)
+
+
+def _out_constants(out: torch.Tensor) -> dict[str, int]:
+    return {"FLOAT_OUT": True} if out.dtype == torch.float32 else {}
 
 
 def _dense_tiling(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor) -> Tiling | None:
@@ -187,7 +188,9 @@ def _dense_tiling(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor) -> Tiling | N
 
 @cache
 def packed_tiling(gpu: Gpu, rows: int, m_tiles: int, inputs: int, kind: Kind) -> Tiling:
-    multiprocessors, words = gpu.multiprocessors, kind.bits // 4  # the words that hold eight codes
+    multiprocessors = gpu.multiprocessors
+    # The tiles that fit in 64 registers. Codes in two bit planes take more to decode.
+    depth = 2 if kind.bits == 8 else 3 if kind.bits.bit_count() == 2 else 4
     n_tiles = next((n for n in (1, 2, 4) if rows <= 8 * n), 8)
     warps = 16 if inputs >= 2048 and n_tiles < 8 else 8
     # Sixteen warps take 4,096 inputs in one trip to memory. Blocks that need a short second trip,
@@ -198,11 +201,11 @@ def packed_tiling(gpu: Gpu, rows: int, m_tiles: int, inputs: int, kind: Kind) ->
             return STAGED_TILING
         return ONE_WAVE_TILING if m_tiles <= 3 * multiprocessors else MANY_WAVES_TILING
     if n_tiles == 1:  # warps in flight count most, so 32 must run together
-        return Tiling(1, 1, warps, 4 // words, resident=32 // warps)
+        return Tiling(1, 1, warps, depth, resident=32 // warps)
     # Wide blocks read the activations less often, but there must be enough to fill the GPU.
     wide = m_tiles * ceil_div(rows, 8 * n_tiles) >= 1.4 * multiprocessors
     if n_tiles == 2:
-        return Tiling(n_tiles, 2 if wide else 1, warps, 2 // words)
+        return Tiling(n_tiles, 2 if wide else 1, warps, depth // 2)
     # With more rows, any more depth, or more than 12 warps in a wide block, would spill registers.
     return Tiling(n_tiles, 2, min(warps, 12), 1) if wide else Tiling(n_tiles, 1, warps, 1)
 

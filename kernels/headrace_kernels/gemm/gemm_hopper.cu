@@ -1,23 +1,29 @@
-// out = x * weights^T + bias, for 4-bit integer weights and many rows of x. Needs sm_90a.
+// out = x * weights^T + bias, for integers of up to 6 bits and many rows of x. Needs sm_90a.
 //
 // A block owns ROWS rows of x, and 64 outputs for each of its WARPGROUPS. TMA fills a ring of
 // STAGES, each with SLICE tiles of weights and the matching activations. A warpgroup dequantizes a
 // tile into registers, as wgmma's A operand, while its last tile is multiplied. The warps take
 // turns to refill the ring, so none is spent as a producer. A cluster of SPLITS blocks divides the
 // inputs (split-K), and adds up through its shared memory.
-#include "packed.cuh"
-#include "split_k.cuh"
-
-static_assert(KIND == INT4);
+//
+// wgmma reads x in its true order, so a lane cannot use its own octets as `mma` does. It takes
+// pair t of each of the four octets in a chunk instead.
 constexpr int M_TILES = 4 * WARPGROUPS;
+
+#include "split_k.cuh"
+#ifdef CODE_BITS
+#include "staged_bit_planes.cuh"
+#else
+#include "staged_int4.cuh"
+#endif
+
 constexpr int STEPS = (TILES + SLICE - 1) / SLICE;
 
 struct alignas(1024) Stage {
   u16 x[SLICE][ROWS][64];
-  Vector<u32, 4> codes[M_TILES][SLICE * 4][8];  // swizzled, as x is
-  Vector<u32, 2> scales[M_TILES][SLICE_GROUPS][8];
+  StagedWeights weights;
 };
-constexpr int STAGE_BYTES = sizeof(Stage::x) + sizeof(Stage::codes) + sizeof(Stage::scales);
+constexpr int STAGE_BYTES = sizeof(Stage::x) + sizeof(StagedWeights);
 
 struct Shared {
   union {
@@ -27,40 +33,8 @@ struct Shared {
   Barrier full[STAGES], empty[STAGES];
 };
 
-// wgmma reads x in its true order, so a lane cannot use its own octets as `mma` does. It takes
-// pair t of each of the four octets in a chunk instead.
-__device__ inline void dequantize_tile(u32 (&a)[4][4], const Stage& stage, int step, int tile) {
-  const int m_tile = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  u32 offsets[TILE_GROUPS][2], scales[TILE_GROUPS][2], remainders[TILE_GROUPS][2];
-  UNROLL for (int part = 0; part < TILE_GROUPS; ++part) {
-    constexpr bool ALIGNED = 64 * SLICE % GROUP == 0 || GROUP % (64 * SLICE) == 0;
-    const u32 first = ALIGNED ? 0 : 64 * SLICE * step;
-    const int group = (first + 64 * tile + 32 * part) / GROUP - first / GROUP;
-    const auto words = stage.scales[m_tile][group][g];
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const float scale = __uint_as_float(words[lower] & ~0xffu);
-      offsets[part][lower] = (words[lower] & 0xff) * BOTH + (BASE | SIGNS);
-      scales[part][lower] = to_pair(scale, scale);
-      remainders[part][lower] = BOTH * to_half(scale - to_float(scales[part][lower]));
-    }
-  }
-  const int line = 4 * tile + g / 2;
-  UNROLL for (int octet = 0; octet < 4; ++octet) {
-    const auto words = stage.codes[m_tile][line][(g % 2 * 4 + octet) ^ line % 8];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int chunk = i / 2, lower = i % 2;
-      const u32 biased = and_or(words[i] >> 4 * t, BOTH * 0xf, BASE);
-      const u32 centred = fma_pair(biased, ONES, offsets[chunk % TILE_GROUPS][lower]);
-      const u32 rest =
-          HALF_SCALES ? SIGNS : fma_pair(centred, remainders[chunk % TILE_GROUPS][lower], SIGNS);
-      a[2 * chunk + octet / 2][octet % 2 * 2 + lower] =
-          fma_pair(centred, scales[chunk % TILE_GROUPS][lower], rest);
-    }
-  }
-}
-
 KERNEL(THREADS, RESIDENT) __cluster_dims__(SPLITS, 1, 1)
-gemm_hopper(TENSOR_MAP x, TENSOR_MAP codes, TENSOR_MAP scales, u16* out, const u16* bias,
+gemm_hopper(TENSOR_MAP x, TENSOR_MAP codes, TENSOR_MAP scales, Out* out, const u16* bias,
             int rows, int outputs, int out_stride) {
   Shared& shared = dynamic_shared<Shared>();
   // Many rows are taken in sweeps across the outputs, so that a sweep's part of x stays in cache.
@@ -76,8 +50,7 @@ gemm_hopper(TENSOR_MAP x, TENSOR_MAP codes, TENSOR_MAP scales, u16* out, const u
     Barrier& full = shared.full[i % STAGES];
     const int tile = (first_step + i) * SLICE;
     full.arrive_expecting(STAGE_BYTES);
-    tma_load_3d(stage.codes, codes, full, 0, 4 * tile, first_m_tile);
-    tma_load_3d(stage.scales, scales, full, 0, 64 * tile / GROUP, first_m_tile);
+    stage.weights.fetch(codes, scales, full, first_m_tile, tile);
   };
   auto fetch_x = [&](int i) {
     tma_load_3d(shared.ring[i % STAGES].x, x, shared.full[i % STAGES], 0, first_row,
@@ -104,7 +77,7 @@ gemm_hopper(TENSOR_MAP x, TENSOR_MAP codes, TENSOR_MAP scales, u16* out, const u
     const Stage& stage = shared.ring[i % STAGES];
     shared.full[i % STAGES].wait(i / STAGES);
     UNROLL for (int tile = 0; tile < SLICE; ++tile) {
-      dequantize_tile(a[tile % 2], stage, first_step + i, tile);
+      stage.weights.dequantize(a[tile % 2], first_step + i, tile);
       fence_registers(a[tile % 2]);
       wgmma_fence();
       UNROLL for (int k = 0; k < 4; ++k)

@@ -8,6 +8,7 @@ import torch
 from headrace_kernels.gemm.packing import Packed
 from headrace_kernels.gemm.quantized import Kind
 from headrace_kernels.runtime import HOPPER_SHARED_BYTES, Gpu, ceil_div, round_up
+from headrace_kernels.runtime.gpu import Constants
 from headrace_kernels.runtime.tensor_map import tensor_map
 
 MIN_ROWS, MAX_ROWS = 9, 3072
@@ -26,28 +27,42 @@ class HopperTiling:
     resident: int = 1  # blocks that fit a multiprocessor together
 
 
+def takes(kind: Kind) -> bool:
+    return kind is Kind.INT4 or kind.in_bit_planes
+
+
 def suits(gpu: Gpu, weight: Packed, rows: int, out: torch.Tensor) -> bool:
-    aligned = not (weight.outputs % 4 or out.stride(0) % 4 or out.data_ptr() % 8)
-    return gpu.is_hopper and weight.kind is Kind.INT4 and aligned and MIN_ROWS <= rows <= MAX_ROWS
+    aligned = not (weight.outputs % 4 or out.stride(0) % 4 or out.data_ptr() % (4 * out.itemsize))
+    return gpu.is_hopper and takes(weight.kind) and aligned and MIN_ROWS <= rows <= MAX_ROWS
 
 
 def gemm_hopper(
-    gpu: Gpu, x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.Tensor
+    gpu: Gpu,
+    x: torch.Tensor,
+    weight: Packed,
+    layout: Constants,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
 ) -> None:
+    """`layout` has the constants for `weight` and `out`."""
     rows, inputs = x.shape
-    tiles, groups = inputs // 64, weight.scales.shape[1]
-    _compile_ahead(gpu, x.dtype, weight.m_tiles, tiles, **weight.constants)
-    tiling = choose_tiling(rows, weight.m_tiles, tiles, gpu.multiprocessors)
-    constants = constants_of(tiling, int(weight.constants["GROUP"]))
-    m_tiles, slice_groups = 4 * tiling.warpgroups, constants["SLICE_GROUPS"]
+    tiles, lines = inputs // 64, _tile_lines(layout)
+    _compile_ahead(gpu, x.dtype, weight.m_tiles, tiles, **layout)
+    tiling = choose_tiling(rows, weight.m_tiles, tiles, gpu.multiprocessors, lines)
+    constants = constants_of(tiling, **layout)
+    m_tiles = 4 * tiling.warpgroups
     x_axes = (64, 1, 64), (rows, inputs, tiling.rows), (tiles, 64, tiling.slice)
     code_axes = (
         (32, 1, 32),
-        (4 * tiles, 32, 4 * tiling.slice),
-        (weight.m_tiles, 128 * tiles, m_tiles),
+        (lines * tiles, 32, lines * tiling.slice),
+        (weight.m_tiles, 32 * lines * tiles, m_tiles),
     )
-    scale_axes = (16, 1, 16), (groups, 16, slice_groups), (weight.m_tiles, 16 * groups, m_tiles)
-    kernel = gpu.kernel("gemm_hopper", x.dtype, **weight.constants, **constants)
+    codes = scales = tensor_map(weight.codes, code_axes, swizzled=True)
+    if weight.scales is not None:
+        groups, in_slice = weight.scales.shape[1], constants["SLICE_GROUPS"]
+        scale_axes = (16, 1, 16), (groups, 16, in_slice), (weight.m_tiles, 16 * groups, m_tiles)
+        scales = tensor_map(weight.scales, scale_axes, swizzled=False)
+    kernel = gpu.kernel("gemm_hopper", x.dtype, **layout, **constants)
     row_blocks = ceil_div(rows, tiling.rows)
     sweeps = ceil_div(row_blocks, _ROW_BLOCKS_A_SWEEP)
     grid = (
@@ -59,8 +74,8 @@ def gemm_hopper(
         grid,
         128 * tiling.warpgroups,
         x=tensor_map(x, x_axes, swizzled=True),
-        codes=tensor_map(weight.codes, code_axes, swizzled=True),
-        scales=tensor_map(weight.scales, scale_axes, swizzled=False),
+        codes=codes,
+        scales=scales,
         out=out,
         bias=bias,
         rows=rows,
@@ -71,25 +86,31 @@ def gemm_hopper(
 
 @cache
 def _compile_ahead(
-    gpu: Gpu, dtype: torch.dtype, m_tiles: int, tiles: int, **packing: int | str
+    gpu: Gpu, dtype: torch.dtype, m_tiles: int, tiles: int, **layout: int | str
 ) -> None:
     """Compiling a tiling when a step first needs it would stall every stream."""
-    tilings, group = every_tiling(m_tiles, tiles, gpu.multiprocessors), int(packing["GROUP"])
-    choices = [{**packing, **constants_of(tiling, group)} for tiling in tilings]
+    tilings = every_tiling(m_tiles, tiles, gpu.multiprocessors, _tile_lines(layout))
+    choices = [{**layout, **constants_of(tiling, **layout)} for tiling in tilings]
     gpu.compile_ahead("gemm_hopper", dtype, choices)
 
 
-def every_tiling(m_tiles: int, tiles: int, multiprocessors: int) -> set[HopperTiling]:
+def every_tiling(m_tiles: int, tiles: int, multiprocessors: int, lines: int) -> set[HopperTiling]:
     row_counts = (16, 32, 64, *range(128, MAX_ROWS + 1, 128))
-    return {choose_tiling(rows, m_tiles, tiles, multiprocessors) for rows in row_counts}
+    return {choose_tiling(rows, m_tiles, tiles, multiprocessors, lines) for rows in row_counts}
+
+
+def _tile_lines(layout: Constants) -> int:
+    """How many lines of 128 bytes a tile has in `Packed.codes`."""
+    return int(layout.get("TILE_LINES", 4))
 
 
 @cache
-def constants_of(tiling: HopperTiling, group: int) -> dict[str, int]:
-    inputs, m_tiles = 64 * tiling.slice, 4 * tiling.warpgroups
+def constants_of(tiling: HopperTiling, **layout: int | str) -> dict[str, int]:
+    inputs, m_tiles, group = 64 * tiling.slice, 4 * tiling.warpgroups, int(layout["GROUP"])
     aligned = inputs % group == 0 or group % inputs == 0
-    slice_groups = ceil_div(inputs, group) + (not aligned)
-    stage = round_up(2 * inputs * tiling.rows + m_tiles * (8 * inputs + 64 * slice_groups), 1024)
+    slice_groups = 0 if "CODE_BITS" in layout else ceil_div(inputs, group) + (not aligned)
+    m_tile_bytes = 128 * _tile_lines(layout) * tiling.slice + 64 * slice_groups
+    stage = round_up(2 * inputs * tiling.rows + m_tiles * m_tile_bytes, 1024)
     stages = min(8, (HOPPER_SHARED_BYTES // tiling.resident - 3072) // stage)
     sums = 4 * tiling.rows * (16 * m_tiles + 4)
     return {
@@ -105,7 +126,9 @@ def constants_of(tiling: HopperTiling, group: int) -> dict[str, int]:
 
 
 @cache
-def choose_tiling(rows: int, m_tiles: int, tiles: int, multiprocessors: int) -> HopperTiling:
+def choose_tiling(
+    rows: int, m_tiles: int, tiles: int, multiprocessors: int, lines: int
+) -> HopperTiling:
     """The constants were fitted on an H100, inside whole steps."""
     choices = [splits for splits in range(1, 8) if splits == 1 or tiles >= 4 * splits]
     if rows <= 64:
@@ -113,9 +136,9 @@ def choose_tiling(rows: int, m_tiles: int, tiles: int, multiprocessors: int) -> 
         room, block_rows = 1.5 * multiprocessors, next(n for n in (16, 32, 64) if rows <= n)
         warpgroups = 1 if rows <= 32 and tiles <= 128 and m_tiles / 2 <= room else 2
         splits = max(s for s in choices if s == 1 or s * ceil_div(m_tiles, 4 * warpgroups) <= room)
-        return HopperTiling(
-            block_rows, warpgroups, splits, slice=4 if rows <= 32 else 2, resident=2
-        )
+        # A ring needs three stages to fetch ahead, and three long ones of large tiles do not fit.
+        stage_tiles = 4 if rows <= 32 and lines <= 5 else 2
+        return HopperTiling(block_rows, warpgroups, splits, slice=stage_tiles, resident=2)
 
     def cost(tiling: HopperTiling) -> float:
         """In the time that one warpgroup takes over one tile."""

@@ -21,11 +21,6 @@ constexpr int GROUPS = (INPUTS + GROUP - 1) / GROUP;
 constexpr int TILE_GROUPS = GROUP % 64 ? 2 : 1;  // groups in a tile, each with its scale
 constexpr bool HAS_GROUP_SCALES = true;
 
-constexpr u32 ONES = BOTH * (BF16 ? 0x3f80 : 0x3c00);
-
-// A small integer written into the mantissa of 1024 (in bfloat16, 128) adds itself to it.
-constexpr u32 BASE = BOTH * (BF16 ? 0x4300 : 0x6400);
-
 __device__ inline void decode_int4(const u32* octet, u32 zero, u32 (&pairs)[4]) {
   const u32 offset = zero * BOTH + (BASE | SIGNS);
   UNROLL for (int i = 0; i < 4; ++i) {

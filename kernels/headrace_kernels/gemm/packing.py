@@ -1,5 +1,6 @@
-"""Repacking a quantized matrix, once, into the layout that `packed.cuh` or `fp4.cuh` describes."""
+"""Repacking a quantized matrix, once, into one of the layouts that `tile.cuh` names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -23,8 +24,9 @@ _CODE_ORDER = {
 @dataclass(frozen=True)
 class Packed:
     kind: Kind
+    dtype: torch.dtype  # of the activations that it is packed for
     codes: torch.Tensor
-    scales: torch.Tensor
+    scales: torch.Tensor | None  # bit planes keep theirs among the codes
     order: torch.Tensor | None  # the input that each packed column takes; -1 is padding
     outputs: int
     inputs: int
@@ -44,7 +46,8 @@ class Packed:
 def pack(weight: Quantized, dtype: torch.dtype) -> Packed:
     """Any shape and grouping will do: inputs are sorted by group, and groups are padded."""
     outputs, inputs = weight.shape
-    group, columns = _columns(weight.groups, 16 if weight.kind is Kind.FP4 else 32)
+    kind = weight.kind
+    group, columns = _columns(weight.groups, 16 if kind is Kind.FP4 or kind.in_bit_planes else 32)
     padded_inputs = round_up(int(columns.max()) + 1, 64)
     in_order = torch.arange(inputs, device=columns.device)
 
@@ -55,11 +58,18 @@ def pack(weight: Quantized, dtype: torch.dtype) -> Packed:
 
     spare_outputs = round_up(outputs, OUTPUT_MULTIPLE) - outputs
     spare_groups = ceil_div(padded_inputs, group) - weight.scales.shape[1]
-    pack_scales = _byte_scales if weight.kind is Kind.FP4 else _word_scales
-    scales, constants = pack_scales(weight, (0, spare_groups, 0, spare_outputs), group, dtype)
+    codes, padding = pad(codes, (0, 0, 0, spare_outputs)), (0, spare_groups, 0, spare_outputs)
+    if kind.in_bit_planes:
+        lines, constants = _half_scales(weight, padding, group, dtype)
+        codes, scales = torch.cat([*_bit_planes(codes, kind.bits), lines], 2), None
+    else:
+        pack_scales = _byte_scales if kind is Kind.FP4 else _word_scales
+        scales, constants = pack_scales(weight, padding, group, dtype)
+        codes = _tiles(codes, kind)
     return Packed(
-        kind=weight.kind,
-        codes=_tiles(pad(codes, (0, 0, 0, spare_outputs)), weight.kind),
+        kind=kind,
+        dtype=dtype,
+        codes=codes,
         scales=scales,
         order=order,
         outputs=outputs,
@@ -100,6 +110,51 @@ def _byte_scales(
     return torch.cat([outputs.view(torch.int32), tops.view(torch.int32)], 1), {"FP4_GROUP": group}
 
 
+def _half_scales(
+    weight: Quantized, padding: tuple[int, ...], group: int, dtype: torch.dtype
+) -> tuple[torch.Tensor, dict[str, int | str]]:
+    """[m-tiles, tiles, words]. Centred codes leave small offsets, which lose little as halves."""
+    kind, fields = weight.kind, [weight.scales]
+    if weight.offsets is not None:
+        fields.append(weight.offsets + 2 ** (kind.bits - 1) * weight.scales)
+    halves = torch.stack([pad(field.to(dtype), padding) for field in fields], 2)
+    m_tile, lower, g, tile, chunk, half, field = range(7)
+    halves = halves.view(len(halves) // 16, 2, 8, -1, 2, 32 // group, len(fields))
+    words = halves.permute(m_tile, tile, g, half, chunk, lower, field).flatten(2).view(torch.int32)
+    return words, bit_plane_constants(kind, group)
+
+
+def bit_plane_constants(kind: Kind, group: int) -> dict[str, int | str]:
+    return {
+        "CODE_BITS": kind.bits,
+        "GROUP": group,
+        "OFFSETS": kind.has_offsets,
+        "TILE_LINES": _tile_lines(kind, group),
+    }
+
+
+def _tile_lines(kind: Kind, group: int) -> int:
+    """A line of 128 bytes has one bit for each weight of a tile."""
+    scale_lines, rest = divmod(32 if kind.has_offsets else 16, group)
+    if rest or group < 16:
+        raise ValueError(f"{kind.value} weights cannot have groups of {group}")
+    return kind.bits + scale_lines
+
+
+def _bit_planes(codes: torch.Tensor, bits: int) -> Iterator[torch.Tensor]:
+    """Each as [m-tiles, tiles, words]."""
+    m_tile, lower, g, tile, chunk, t, pair, side = range(8)
+    codes = codes.view(len(codes) // 16, 2, 8, -1, 2, 4, 4, 2)
+    codes = codes.permute(m_tile, tile, g, t, chunk, lower, pair, side).flatten(2)
+    for width in (width for width in (4, 2, 1) if bits & width):
+        fields = codes.unflatten(2, (-1, 2, 8 // width, 2))  # word, byte of a half, field, side
+        plane = torch.zeros_like(fields[..., 0, :])
+        for index, field in enumerate(fields.unbind(-2)):
+            plane |= (field & 2**width - 1) << width * index
+        yield plane.mT.flatten(2).view(torch.int32)
+        codes = codes >> width
+
+
 def _columns(groups: torch.Tensor, multiple: int) -> tuple[int, torch.Tensor]:
     """The size of a padded group, and the packed column of each input."""
     sizes = torch.bincount(groups)
@@ -126,5 +181,8 @@ def packed_bytes(kind: Kind, outputs: int, inputs: int, groups: int) -> int:
     """The size that `pack` will give a matrix whose groups are of one size, but for the last."""
     if kind is Kind.FP4:
         return round_up(outputs, OUTPUT_MULTIPLE) * (round_up(inputs, 64) // 2 + groups + 4)
+    if kind.in_bit_planes:
+        lines = _tile_lines(kind, inputs // groups)
+        return round_up(outputs, OUTPUT_MULTIPLE) * round_up(inputs, 64) * lines // 8
     padded_inputs = round_up(max(inputs, 32 * groups), 64)
     return round_up(outputs, OUTPUT_MULTIPLE) * (padded_inputs * kind.bits // 8 + 4 * groups)

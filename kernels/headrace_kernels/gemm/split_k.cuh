@@ -4,6 +4,7 @@
 // shared memory, and each writes every SPLITS-th row.
 #pragma once
 #include "hopper.cuh"
+#include "out.cuh"
 
 constexpr int OUTPUTS = 64 * WARPGROUPS, THREADS = 128 * WARPGROUPS;
 using BlockSums = float[ROWS][OUTPUTS + 4];  // padded against bank conflicts
@@ -14,7 +15,7 @@ __device__ inline int own_output(int lower) {
 }
 __device__ inline int own_row(int j, int odd) { return 8 * j + threadIdx.x % 4 * 2 + odd; }
 
-__device__ inline void write_out(u16* out, const BlockSums& sums, const u16* bias, int first_row,
+__device__ inline void write_out(Out* out, const BlockSums& sums, const u16* bias, int first_row,
                                  int rows, int first_output, int outputs, int out_stride) {
   const int column = threadIdx.x % (OUTPUTS / 4) * 4, output = first_output + column;
   if (output >= outputs) return;
@@ -26,18 +27,18 @@ __device__ inline void write_out(u16* out, const BlockSums& sums, const u16* bia
     const float* own = &sums[row][column];
     UNROLL for (int s = 0; s < SPLITS; ++s)
       parts[s] = SPLITS > 1 ? load_from_block(own, s) : load<4>(own);
-    Vector<u16, 4> result;
+    Vector<Out, 4> result;
     UNROLL for (int i = 0; i < 4; ++i) {
       float sum = to_float(biases[i]);
       UNROLL for (int s = 0; s < SPLITS; ++s) sum += parts[s][i];
-      result[i] = to_half(sum);
+      result[i] = to_out(sum);
     }
     store(out + i64(first_row + row) * out_stride + output, result);
   }
 }
 
 // No thread may still be using the memory of `shared`.
-__device__ inline void add_up_and_write(u16* out, BlockSums& shared,
+__device__ inline void add_up_and_write(Out* out, BlockSums& shared,
                                         const float (&sums)[ROWS / 8][4], const u16* bias,
                                         int first_row, int rows, int first_output, int outputs,
                                         int out_stride) {

@@ -9,6 +9,8 @@
 #include "fp8_rows.cuh"
 #elif defined(FP4_GROUP)
 #include "fp4.cuh"
+#elif defined(CODE_BITS)
+#include "bit_planes.cuh"
 #else
 #include "packed.cuh"
 #endif

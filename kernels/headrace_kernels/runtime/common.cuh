@@ -10,6 +10,10 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 constexpr u32 BOTH = 0x00010001;  // multiplies a half into a pair
 constexpr u32 SIGNS = BOTH * 0x8000;
+constexpr u32 ONES = BOTH * (BF16 ? 0x3f80 : 0x3c00);
+
+// A small integer written into the mantissa of 1024 (in bfloat16, 128) adds itself to it.
+constexpr u32 BASE = BOTH * (BF16 ? 0x4300 : 0x6400);
 
 // x * sigmoid(argument)
 __device__ inline float times_sigmoid(float x, float argument) {

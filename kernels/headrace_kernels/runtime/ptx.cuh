@@ -129,6 +129,21 @@ __device__ inline uint4 load_once(const uint4* source) {
   return v;
 }
 
+__device__ inline void load_once(u32 (&words)[4], const u32* source) {
+  const uint4 v = load_once(reinterpret_cast<const uint4*>(source));
+  words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+}
+
+__device__ inline void load_once(u32 (&words)[2], const u32* source) {
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "l"(source));
+}
+
+__device__ inline void load_once(u32 (&words)[1], const u32* source) {
+  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(words[0]) : "l"(source));
+}
+
 // Loads data that the caches should give up first, and has L2 fetch the bytes around it as well.
 __device__ inline uint4 load_streaming(const uint4* source) {
 #if __CUDA_ARCH__ >= 800

@@ -23,16 +23,19 @@ main()
 
 
 class Hub(BaseHTTPRequestHandler):
+    """Its server has the `files`."""
+
     def do_GET(self):
         if self.path.startswith("/api/"):
             return self.describe()
-        content = FILES[self.path.rpartition("/")[2]]
-        start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
-        self.send_response(206 if start else 200)
+        content = self.server.files[self.path.split("/", 5)[5]]
+        first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-")
+        start, stop = int(first), min(int(last or len(content)) + 1, len(content))
+        self.send_response(206 if "Range" in self.headers else 200)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
-        self.send_header("Content-Length", len(content) - start)
-        self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        self.send_header("Content-Length", stop - start)
+        self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{len(content)}")
         self.end_headers()
         if self.command == "HEAD":
             return None
@@ -41,13 +44,14 @@ class Hub(BaseHTTPRequestHandler):
             if len(self.server.starts) == 1:
                 self.wfile.write(content[: len(content) // 2])
                 return self.rfile.read()  # until the client is killed
-        return self.wfile.write(content[start:])
+        return self.wfile.write(content[start:stop])
 
     do_HEAD = do_GET
 
     def describe(self):
-        tree = [{"type": "file", "path": n, "size": len(c), "oid": n} for n, c in FILES.items()]
-        info = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]}
+        files = self.server.files
+        tree = [{"type": "file", "path": n, "size": len(c), "oid": n} for n, c in files.items()]
+        info = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
         self.send_response(200)
         self.end_headers()
         self.wfile.write(json.dumps(tree if "/tree/" in self.path else info).encode())
@@ -56,7 +60,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_killed_download_goes_on_from_where_it_was(tmp_path, damaged):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub, Cluster() as cluster:
-        hub.starts = []
+        hub.files, hub.starts = FILES, []
         threading.Thread(target=hub.serve_forever, daemon=True).start()
 
         def start_worker():

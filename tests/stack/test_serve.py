@@ -130,7 +130,7 @@ def test_quick_refusals(tmp_path):
     assert "cannot yet span GPUs" in last_words(*start, TINY, HEADRACE_SHARDED="true")
     assert "There is no folder" in last_words(*start, tmp_path / "absent")
     (tmp_path / "model.Q4_K_M.gguf").touch()
-    assert "holds GGUF weights" in last_words(*start, tmp_path)
+    assert "is truncated" in last_words(*start, tmp_path)
     assert "Traceback" in headrace(*start, tmp_path, "--debug").stdout
 
 

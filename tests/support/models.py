@@ -23,6 +23,7 @@ LONGROPE = CHECKPOINTS / "phi3-longrope"
 
 # A folder with more checkpoints and the conformance suite, which are too large to commit.
 SHARED = Path(path) if (path := os.environ.get("HEADRACE_TEST_SHARED")) else None
+GGUF_REFERENCES = sorted((SHARED / "gguf").glob("*/")) if SHARED else []
 
 
 def reference_checkpoints():

@@ -162,7 +162,7 @@ def _signature(layer: StoredLayer, parts: Sequence[str], by_values: bool) -> Has
         stored = layer.find(part)
         if stored is None or not _ends_whole(part, stored, layer.outputs):
             return object()
-        signature += stored.dtype, stored.shape
+        signature += stored.dtype, stored.shape, stored.blocks
         if by_values and part in _GROUP_LISTS:
             signature.append(stored.read().numpy().tobytes())
     return tuple(signature) if parts else object()
@@ -198,7 +198,7 @@ def _joined(layers: Sequence[StoredLayer]) -> StoredLayer:
         if not is_scalar:
             shape = list(stored.shape)
             shape[_OUTPUT_AXES[part]] *= len(layers)
-        tall[part] = Stored(stored.dtype, tuple(shape), partial(read, part, is_scalar))
+        tall[part] = replace(stored, shape=tuple(shape), read=partial(read, part, is_scalar))
     return _made_of(replace(first, outputs=outputs), tall)
 
 

@@ -13,8 +13,8 @@ INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _NOT_WEIGHTS = ("expected", "adapter_model", "training_args", "optimizer", "scheduler", "rng_state")
 
 
-def choose_weights(names: Collection[str], where: str) -> list[str]:
-    """From a model's file names: its weights, or else the one index that lists them."""
+def find_weights(names: Collection[str]) -> list[str]:
+    """From a model's file names: its weights, or else the one index that lists them, if any."""
     for suffixes, usual, index in (
         ((".safetensors",), "model.safetensors", INDEXES[0]),
         ((".bin", ".pt", ".pth"), "pytorch_model.bin", INDEXES[1]),
@@ -30,21 +30,19 @@ def choose_weights(names: Collection[str], where: str) -> list[str]:
         )
         if found:
             return [index] if index in names else found
-    indexes = [index for index in INDEXES if index in names]
-    if indexes:
-        return indexes[:1]
-    gguf = next((name for name in sorted(names) if name.endswith(".gguf")), None)
-    if gguf:
-        raise StartupError(
-            f"{where} holds GGUF weights ({gguf}), which Headrace does not read. Use a GPTQ or AWQ "
-            "copy of the model, or the original with --quantize int4."
-        )
+    return [index for index in INDEXES if index in names][:1]
+
+
+def choose_weights(names: Collection[str], where: str) -> list[str]:
+    """The same, but there must be some."""
+    if found := find_weights(names):
+        return found
     if "adapter_config.json" in names:
         raise StartupError(
             f"{where} holds a LoRA adapter, not a whole model. Merge it into its base model first."
         )
     raise StartupError(
-        f"{where} has no weights: no .safetensors or .bin file is among "
+        f"{where} has no weights: no .safetensors, .bin or .gguf model is among "
         f"{', '.join(sorted(names)[:12]) or 'its files'}. Give the folder or hub id of a whole "
         "model."
     )

@@ -57,6 +57,10 @@ class Checkpoint(Protocol):
         """What the checkpoint says of its formats. The tensors themselves outrank it."""
 
     @property
+    def makes_embeddings(self) -> bool:
+        """Or scores. Either way it generates no text."""
+
+    @property
     def needs_download(self) -> bool: ...
 
     def fetch_weights(self) -> None: ...

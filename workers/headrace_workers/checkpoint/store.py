@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -37,15 +37,26 @@ _LEFT_OUT_OF_FINGERPRINT = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
+class Blocks:
+    """How a GGUF tensor is quantized. Its shape counts weights, but it is read as rows of bytes."""
+
+    type: str  # such as Q4_K
+    columns: torch.Tensor | None = None  # the stored input for each of ours; groups move whole
+
+
+@dataclass(frozen=True, slots=True)
 class Stored:
     dtype: torch.dtype | None  # None: one that we cannot read
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
+    blocks: Blocks | None = None
 
     def slice(self, axis: int, start: int, stop: int) -> "Stored":
         """Part of the tensor. Files are mapped into memory, so the rest need not be read."""
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
-        return Stored(self.dtype, shape, lambda: self.read().narrow(axis, start, stop - start))
+        return replace(
+            self, shape=shape, read=lambda: self.read().narrow(axis, start, stop - start)
+        )
 
 
 class TensorStore:

@@ -10,6 +10,7 @@ from headrace_kernels import runtime
 from headrace_kernels.elementwise.to_fp8 import Fp8Rows, to_fp8
 from headrace_kernels.experts.experts import Experts, Gating
 from headrace_kernels.experts.route import Router
+from headrace_kernels.gemm.embed import Table
 from headrace_kernels.gemm.fp8 import Fp8Matrix, can_multiply, fp8_gemm
 from headrace_kernels.gemm.gemm import dense_gemm, fp8_rows_gemm, gemm
 from headrace_kernels.gemm.packing import Packed, pack
@@ -45,6 +46,9 @@ class Weights(Protocol):
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """In the model's dtype, unless another is given."""
+
+    def table(self, name: str, rows: int, width: int, is_head: bool = False) -> Table:
+        """Embeddings, which stay packed if they are stored so. They may serve as the head too."""
 
     def linear(self, projection: Projection) -> "Linear": ...
 
@@ -149,6 +153,10 @@ class Linear:
         if x.is_cuda and len(self.segments) == 1 and isinstance(weight, torch.Tensor):
             logits = torch.mm(x, weight.T, out_dtype=torch.float32)
             return logits if bias is None else logits.add_(bias)
+        if len(self.segments) == 1 and isinstance(weight, Packed):
+            logits = x.new_empty(len(x), weight.outputs, dtype=torch.float32)
+            gemm(x, weight, bias, logits)
+            return logits
         return self(x).float()
 
 

@@ -14,6 +14,7 @@ import torch
 
 from headrace_kernels.experts.experts import Experts, Gating, ReferenceExperts
 from headrace_kernels.experts.route import Router
+from headrace_kernels.gemm.embed import Table
 from headrace_kernels.gemm.packing import packed_bytes
 from headrace_kernels.gemm.quantized import Kind
 from headrace_workers.checkpoint.experts import Expert, ExpertLayout, alike
@@ -54,6 +55,17 @@ class Survey(Reader):
         with self._noting_problems():
             self._examine(self._layer(name, outputs, inputs), exact=True)
         return self._empty(outputs, inputs)
+
+    def table(self, name: str, rows: int, width: int, is_head: bool = False) -> Table:
+        layer = self._layer(name, rows, width)
+        with self._noting_problems():
+            reading = self._examine(layer, exact=True)
+            if reading.kind is not None:
+                self._count(name.rpartition(".")[2], layer, reading)
+                if is_head:
+                    self.largest_quantized = max(self.largest_quantized, rows * width)
+                return torch.empty(0)
+        return self._empty(rows, width)
 
     def linear(self, projection: Projection) -> Linear:
         quantized_before = self.quantized_values

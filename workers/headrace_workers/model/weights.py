@@ -11,6 +11,8 @@ from headrace_kernels import runtime
 from headrace_kernels.experts.experts import Experts, Gating, PackedExperts, ReferenceExperts
 from headrace_kernels.experts.route import Router
 from headrace_kernels.experts.stack import MixedFormats, Projected, Run, stack
+from headrace_kernels.gemm.embed import Table
+from headrace_kernels.gemm.packing import pack
 from headrace_kernels.gemm.quantized import Quantized, as_dense
 from headrace_workers.checkpoint import formats
 from headrace_workers.checkpoint.experts import Expert, ExpertLayout, StoredExperts, joined
@@ -152,6 +154,17 @@ class Loader(Reader):
         with self._refusing():
             weight = self._examine(self._layer(name, outputs, inputs), exact=True).read()
         return as_dense(weight).to(self.device, self._dtype, copy=True)
+
+    def table(self, name: str, rows: int, width: int, is_head: bool = False) -> Table:
+        reading = self._examine(self._layer(name, rows, width), exact=True)
+        if reading.kind is None:
+            return self.tensor(f"{name}.weight", rows, width)
+        with self._refusing():
+            weight = reading.read()
+        self._advance(rows * width)
+        if isinstance(weight, Quantized) and runtime.gpu_of(weight.codes):
+            return pack(weight, self._dtype)
+        return as_dense(weight).to(self._dtype)
 
     def linear(self, projection: Projection) -> Linear:
         weights, biases = [], []

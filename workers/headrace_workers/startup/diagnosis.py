@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from headrace_kernels.gemm.gemm import DENSE_CAPABILITY, MAX_DENSE_ROWS, MAX_PACKED_ROWS
-from headrace_kernels.gemm.gemm_hopper import MAX_ROWS
+from headrace_kernels.gemm.gemm_hopper import MAX_ROWS, takes
 from headrace_kernels.gemm.quantized import Kind
 from headrace_kernels.runtime.compiler import CodeCache, nvrtc_version
 from headrace_kernels.runtime.errors import KernelError
-from headrace_workers.checkpoint.folder import FolderCheckpoint
+from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.startup.hardware import Hardware, nvidia_cards, why_no_cuda
 from headrace_workers.startup.loading import run_test_kernel
@@ -41,7 +41,7 @@ def of_machine(hardware: Hardware) -> Findings:
 
 
 def of_model(
-    checkpoint: FolderCheckpoint, hardware: Hardware, options: EngineOptions, template: Path | None
+    checkpoint: Checkpoint, hardware: Hardware, options: EngineOptions, template: Path | None
 ) -> Findings:
     config = checkpoint.config
     if checkpoint.makes_embeddings:
@@ -86,6 +86,9 @@ def _kernel(role: str, kind: Kind | None, hardware: Hardware) -> str:
         if role == "lm_head" or (hardware.capability or 0) < DENSE_CAPABILITY:
             return "cuBLAS"
         return f"dense gemm to {MAX_DENSE_ROWS} rows if the shape allows, else cuBLAS"
-    if kind is Kind.INT4 and hardware.capability == 90:
-        return f"packed int4 gemm by mma, wgmma to {MAX_ROWS} rows, then dequantize and cuBLAS"
-    return f"packed {kind.value} gemm to {MAX_PACKED_ROWS} rows, then dequantize and cuBLAS"
+    packed = f"packed {kind.value}"
+    if role.startswith("embed_tokens"):
+        return f"{packed} table"
+    if takes(kind) and hardware.capability == 90:
+        return f"{packed} gemm by mma, wgmma to {MAX_ROWS} rows, then dequantize and cuBLAS"
+    return f"{packed} gemm to {MAX_PACKED_ROWS} rows, then dequantize and cuBLAS"

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 import torch
 
-from headrace_workers.checkpoint.folder import FolderCheckpoint
+from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.checkpoint.source import open_checkpoint
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError, describe_failure
@@ -64,7 +64,7 @@ def _size(wanted: Wanted, devices: dict[str, Device], download: bool) -> Size:
     return size
 
 
-def footprint(checkpoint: FolderCheckpoint, hardware: Hardware, options: EngineOptions) -> int:
+def footprint(checkpoint: Checkpoint, hardware: Hardware, options: EngineOptions) -> int:
     """Left to itself, a worker would fill a card with its cache. Here the cache gets as much as the
     weights do, or one whole context if that is more."""
     headers = checkpoint.headers

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace_queue.worker_link import WorkerLink
+from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.checkpoint.source import open_checkpoint
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
@@ -45,9 +46,10 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
     with phases("config"):
         checkpoint = open_checkpoint(settings.model, settings.revision)
         checkpoint.config  # noqa: B018 - refuses a config that cannot be read
-        checkpoint.weight_names()
+        if isinstance(checkpoint, FolderCheckpoint):
+            checkpoint.weight_names()
 
-    if checkpoint.makes_embeddings:
+    if isinstance(checkpoint, FolderCheckpoint) and checkpoint.makes_embeddings:
         with phases("import torch"):
             import_torch()
             from headrace_workers.embedding.encoder import Encoder

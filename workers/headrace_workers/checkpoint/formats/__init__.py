@@ -9,6 +9,7 @@ from headrace_workers.checkpoint.formats import (
     compressed_tensors,
     fp4,
     fp8,
+    gguf,
     gptq,
 )
 from headrace_workers.checkpoint.formats.layer import FLOATS, Reading, StoredLayer
@@ -50,6 +51,8 @@ def examine(layer: StoredLayer) -> Reading:
         return bitsandbytes.examine_4bit(layer)
 
     (weight,) = layer.need("weight")
+    if weight.blocks:
+        return gguf.examine(layer, weight.blocks)
     if weight.dtype == torch.float8_e4m3fn:
         return fp8.examine(layer)
     if weight.dtype == torch.uint8 and layer.has("weight_scale"):

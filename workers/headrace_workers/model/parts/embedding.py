@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace_workers.model.linear import Linear, Projection, Weights
+from headrace_kernels.gemm.embed import Table, embed
+from headrace_workers.model.linear import Linear, Projection, Segment, Weights
 
 _HEAD = "lm_head"
 
@@ -22,9 +23,10 @@ class EmbeddingSpec:
     def load(self, weights: Weights, prefix: str) -> "Embedding":
         name = f"{prefix}{self.name}.weight"
         shared = weights.shared(name, f"{_HEAD}.weight") if self.tied else None
-        table = weights.tensor(shared or name, self.vocab, self.width)
+        stored = (shared or name).removesuffix(".weight")
+        table = weights.table(stored, self.vocab, self.width, is_head=bool(shared))
         if shared:
-            return Embedding(self, table, Linear.dense(table))
+            return Embedding(self, table, Linear([Segment(slice(0, self.vocab), table, None)]))
         head = Projection({_HEAD: self.vocab}, self.width, exact=True)
         return Embedding(self, table, weights.linear(head))
 
@@ -32,12 +34,12 @@ class EmbeddingSpec:
 @dataclass(frozen=True)
 class Embedding:
     spec: EmbeddingSpec
-    table: torch.Tensor
+    table: Table
     head: Linear
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         """In float32."""
-        embeddings = self.table.index_select(0, token_ids).float()
+        embeddings = embed(self.table, token_ids)
         return embeddings if self.spec.scale == 1 else embeddings.mul_(self.spec.scale)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import torch
 
 from headrace_kernels.elementwise.activation import Activation, activate
 from headrace_kernels.elementwise.norm import Norm, add_norm
+from headrace_kernels.gemm.embed import Table, embed
 from headrace_workers.model.linear import Linear, Projection, Weights
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Residual
@@ -25,7 +26,7 @@ class LayerEmbeddingsSpec:
         norm = replace(self.norm, size=self.size, epsilon=self.norm.epsilon * width)
         return LayerEmbeddings(
             self,
-            weights.tensor(f"{prefix}embed_tokens_per_layer.weight", self.vocab, total),
+            weights.table(f"{prefix}embed_tokens_per_layer", self.vocab, total),
             weights.linear(Projection({f"{prefix}per_layer_model_projection": total}, width)),
             norm.named("per_layer_projection_norm").load(weights, prefix),
         )
@@ -43,14 +44,14 @@ class LayerEmbeddingsSpec:
 @dataclass(frozen=True)
 class LayerEmbeddings:
     spec: LayerEmbeddingsSpec
-    table: torch.Tensor
+    table: Table
     projection: Linear
     norm: Norm
 
     def __call__(self, token_ids: torch.Tensor, embeddings: torch.Tensor) -> torch.Tensor:
         """[rows, layers, size]"""
         size = self.spec.size
-        looked_up = self.table.index_select(0, token_ids).view(-1, size)
+        looked_up = embed(self.table, token_ids).view(-1, size)
         projected = self.projection(embeddings.to(self.table.dtype)).view(-1, size)
         both = add_norm(projected.float(), None, self.norm).add_(looked_up, alpha=size**0.5)
         return both.mul_(2**-0.5).view(len(token_ids), -1, size)

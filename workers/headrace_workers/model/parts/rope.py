@@ -86,6 +86,8 @@ def read_rope(
             return Rope(plain)
         case "linear":
             return Rope(plain / scaling.number("factor"))
+        case "divided":  # GGUF keeps what llama3's scaling comes to
+            return Rope(_divided(plain, scaling, "divisors"))
         case "llama3":
             return _llama3(plain, scaling)
         case "longrope" | "su":
@@ -104,24 +106,25 @@ def _frequencies(base: float, rotated: int) -> torch.Tensor:
     return frequencies
 
 
+def _divided(plain: torch.Tensor, scaling: Config, key: str) -> torch.Tensor:
+    divisors: list[float] = scaling.get(list[float], key)
+    if len(divisors) != len(plain):
+        raise scaling.error(f'"{key}" has {len(divisors)} numbers for {len(plain)} pairs')
+    return plain / torch.tensor(divisors)
+
+
 def _longrope(plain: torch.Tensor, scaling: Config, config: Config, context: int) -> Rope:
     """Each pair has two divisors: for sequences within the original context, and for the others."""
     key = "original_max_position_embeddings"
     original: int = config.size(key, default=scaling.size(key, default=context))
     factor: float = scaling.number("factor", default=context / original)
 
-    def divided(name: str) -> torch.Tensor:
-        divisors: list[float] = scaling.get(list[float], name)
-        if len(divisors) != len(plain):
-            raise scaling.error(f'"{name}" has {len(divisors)} numbers for {len(plain)} pairs')
-        return plain / torch.tensor(divisors)
-
     gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
     return Rope(
-        divided("short_factor"),
+        _divided(plain, scaling, "short_factor"),
         scaling.number("attention_factor", default=gain),
         long_from=original + 1,
-        long_frequencies=divided("long_factor"),
+        long_frequencies=_divided(plain, scaling, "long_factor"),
     )
 
 

@@ -15,10 +15,13 @@ import torch
 
 from headrace_kernels.gemm.gemm import dense_gemm, gemm
 from headrace_kernels.gemm.packing import Packed, pack
+from headrace_kernels.gemm.quantized import Quantized
+from headrace_workers.checkpoint.formats.gguf import BLOCK_TYPES, BlockType
 from headrace_workers.checkpoint.quantize import MODES, Mode, quantize
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # (outputs, inputs)
 LAYOUTS = MODES | {"gptq": replace(MODES["int4"], group=128), "dense": None}
+LAYOUTS |= {name.lower(): BLOCK_TYPES[name] for name in ("Q4_K", "Q5_K", "Q6_K")}
 LAYERS = 8
 
 
@@ -39,10 +42,23 @@ def replay_us(work: Callable[[], None]) -> float:
     return statistics.median(times)
 
 
-def random_layers(mode: Mode | None, dtype: torch.dtype) -> list[Packed] | list[torch.Tensor]:
+def random_blocks(own: BlockType, outputs: int, inputs: int) -> Quantized:
+    """Of a type with 256 weights in a block. Scales are replaced, since some would be NaN."""
+    size = (outputs, inputs // 256 * sum(own.sizes))
+    rows = torch.randint(256, size, dtype=torch.uint8, device="cuda")
+    weight = own.quantized(rows, torch.arange(inputs, device="cuda") // own.group)
+    scales = torch.rand_like(weight.scales) / 2**own.kind.bits
+    return replace(weight, scales=scales, offsets=-8 * scales if own.kind.has_offsets else None)
+
+
+def random_layers(
+    mode: Mode | BlockType | None, dtype: torch.dtype
+) -> list[Packed] | list[torch.Tensor]:
     device = torch.device("cuda")
     if mode is None:
         return [torch.randn(shape, dtype=dtype, device=device) for shape in SHAPES * LAYERS]
+    if isinstance(mode, BlockType):
+        return [pack(random_blocks(mode, *shape), dtype) for shape in SHAPES * LAYERS]
     made = (quantize(torch.randn(shape, device=device), mode, device) for shape in SHAPES)
     one = [pack(replace(w, scales=w.scales.to(dtype).float()), dtype) for w in made]  # as stored
     return [replace(w, codes=w.codes.clone(), scales=w.scales.clone()) for w in one * LAYERS]

@@ -7,7 +7,7 @@ token t it says t + 1. So its text never loops, tokens spread evenly over the ex
 answer is known. Where the model has a draft head (`mtp.*`), that head guesses a fixed 80% of
 tokens, which is about what real ones do. Any server's speculation can then be timed as it is.
 
-Llama in GPTQ and in bf16 does not count: its embedding and head are random too.
+Llama in GPTQ, bf16 and Q4_K_M does not count: its embedding and head are random too.
 """
 
 import argparse
@@ -21,11 +21,16 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.make_gguf import write_gguf
 from benchmarks.shapes import LAYER_PATTERNS, MODELS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GROUP, STD, EMBEDDING_STD, HEAD_STD, DRAFT_ACCURACY = 128, 0.015, 16.0, 0.01, 0.8
 SPECIAL = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<s>", "</s>"]
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
 Tensors = dict[str, torch.Tensor]
 
 RANDOM_FORMS = ("gptq", "bf16")
@@ -294,28 +299,27 @@ def quantization(form: str) -> dict:
     }
 
 
-def write_tokenizer(folder: Path, vocabulary: int) -> None:
-    """Every byte, then made-up four-letter words, then the special tokens."""
+def plain_tokens(vocabulary: int) -> list[str]:
+    """Every byte, then made-up four-letter words. The special tokens follow these."""
     words = ("Ġ" + "".join(w) for w in itertools.product(string.ascii_lowercase, repeat=4))
     tokens = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    tokenizer = Tokenizer(
-        models.BPE(dict(zip(tokens, range(vocabulary - len(SPECIAL)), strict=False)), [])
-    )
+    return list(itertools.islice(tokens, vocabulary - len(SPECIAL)))
+
+
+def write_tokenizer(folder: Path, vocabulary: int) -> None:
+    ids = {token: id for id, token in enumerate(plain_tokens(vocabulary))}
+    tokenizer = Tokenizer(models.BPE(ids, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.save(str(folder / "tokenizer.json"))
-    template = (
-        "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
-        "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-    )
     (folder / "tokenizer_config.json").write_text(
         json.dumps(
             {
                 "tokenizer_class": "PreTrainedTokenizerFast",
                 "bos_token": "<s>",
                 "eos_token": "</s>",
-                "chat_template": template,
+                "chat_template": TEMPLATE,
             }
         )
     )
@@ -359,7 +363,13 @@ def write(folder: Path, architecture: str, form: str, c: dict) -> None:
 
 def make(name: str, folder: Path, layers: int | None = None) -> None:
     architecture, form, c = MODELS[name]
-    write(folder, architecture, form, c | {"num_hidden_layers": layers or c["num_hidden_layers"]})
+    c = c | {"num_hidden_layers": layers or c["num_hidden_layers"]}
+    if form == "q4_k_m":
+        folder.mkdir(parents=True, exist_ok=True)
+        words = plain_tokens(c["vocab_size"])
+        write_gguf(folder / "model-Q4_K_M.gguf", c, STD, words, SPECIAL, TEMPLATE)
+    else:
+        write(folder, architecture, form, c)
 
 
 def main() -> None:

@@ -122,6 +122,18 @@ SUBJECTS = {
             "c32, top_p": Goal(4321, 5000),
         },
     ),
+    "llama-8b-q4_k_m": Subject(
+        "Llama-3.1-8B, GGUF Q4_K_M",
+        4.62e9,
+        LLAMA,
+        {
+            "c1": Goal(target=330),
+            "c8": Goal(),
+            "c32": Goal(target=4500),
+            "c128": Goal(),
+            "prefill": Goal(),
+        },
+    ),
     "llama-8b-fp8": Subject(
         "Llama-3.1-8B, FP8",
         8.03e9,

@@ -157,7 +157,8 @@ MODELS = {  # name: (architecture, format, config)
 }
 LLAMA = MODELS["llama-8b-fp8"][2]
 MODELS |= {
-    f"llama-8b-{form}": ("LlamaForCausalLM", form, LLAMA) for form in ("int4", "gptq", "bf16")
+    f"llama-8b-{form}": ("LlamaForCausalLM", form, LLAMA)
+    for form in ("int4", "gptq", "bf16", "q4_k_m")
 }
 
 # Which kinds of layer repeat, where they are not all full attention.

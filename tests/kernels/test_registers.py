@@ -30,6 +30,7 @@ from headrace_kernels.gemm.gemm import (
 from headrace_kernels.gemm.gemm_hopper import constants_of, every_tiling
 from headrace_kernels.gemm.packing import bit_plane_constants
 from headrace_kernels.gemm.quantized import Kind
+from headrace_kernels.lora.lora import MAX_RANK, TILINGS, expand_constants, shrink_constants
 from headrace_kernels.recurrent.delta_net import decode_constants, state_constants
 from headrace_kernels.recurrent.state import DeltaHeads
 from headrace_kernels.runtime import Gpu
@@ -44,6 +45,7 @@ RULES = [
     Rule(512, 10, shared=True, gates_shared=True),
     Rule(256, 8, sigmoid=True, groups=8, top_groups=4, shared=True),
 ]
+LORA = [(rows, *sizes) for rows in TILINGS for sizes in ((16, True), (MAX_RANK, False))]
 DELTA = DeltaHeads(16, 48, 128, 4)
 STATE = state_constants(DELTA, 16, 16384)
 
@@ -161,6 +163,8 @@ def choices_of(name, capability):
             for rows in (*fp8_hopper.BLOCK_ROWS, fp8_hopper.MAX_ROWS)
         ],
         "gemm_hopper": hopper_gemms(),
+        "lora_expand": [expand_constants(*choice) for choice in LORA],
+        "lora_shrink": [shrink_constants(*choice) for choice in LORA],
         "rotate_and_store": [paged(heads) | ROTARY for heads in ATTENTION[1:] + WIDE_ATTENTION],
         "route": [route_constants(rule, True, sorts) for rule in RULES for sorts in (0, 1)],
         "to_fp8": [

@@ -6,6 +6,7 @@ import re
 import threading
 from http.server import ThreadingHTTPServer
 
+import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -52,25 +53,27 @@ def test_a_reference_matches_on_demand(gateway, folder):
     )
     assert reply.choices[0].token_ids == expected.get_tensor("greedy_ids").tolist()
 
-    def assert_likeliest(found, logits):
-        """Tokens may share a spelling, so only the log-probabilities are compared."""
-        best = logits.log_softmax(-1).topk(5).values.tolist()
-        assert sorted(found, reverse=True)[:5] == pytest.approx(best, abs=TOLERANCE)
-
-    for logits, position in zip(
-        *map(expected.get_tensor, ("logits", "logit_positions")), strict=True
-    ):
-        body = {"prompt": prompt[: position + 1], "max_tokens": 1, "logprobs": 5, "temperature": 0}
-        reply = post("/v1/completions", **body, return_tokens_as_token_ids=True)
-        assert_likeliest(reply["choices"][0]["logprobs"]["top_logprobs"][0].values(), logits)
+    likeliest = expected.get_tensor("logits").log_softmax(-1).topk(5).values.tolist()
+    for position, best in zip(expected.get_tensor("logit_positions"), likeliest, strict=True):
+        reply = post(
+            "/v1/completions",
+            prompt=prompt[: position + 1],
+            max_tokens=1,
+            logprobs=5,
+            temperature=0,
+        )
+        (found,) = reply["choices"][0]["logprobs"]["top_logprobs"]
+        assert sorted(found.values(), reverse=True) == pytest.approx(best, abs=TOLERANCE)
 
 
 @pytest.fixture
 def hub(tmp_path):
-    """A repository with two models, one of them in parts, and the environment that leads to it."""
+    """A repository with three models, one in parts, and the environment that leads to it."""
     (tmp_path / "BF16").mkdir()
     edited(SMALL, tmp_path / "BF16/tiny-BF16.gguf", split_max_tensors=30)
     edited(SMALL, tmp_path / "tiny-Q8_0.gguf", tensors=quantizing(Type.Q8_0))
+    foreign = {"blk.0.attn_q.weight": (np.zeros((64, 66), np.uint8), Type.IQ2_XXS)}
+    edited(SMALL, tmp_path / "tiny-IQ2_XXS.gguf", tensors=lambda own: own.update(foreign))
     files = {
         str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*.gguf")
     }
@@ -93,7 +96,15 @@ def test_doctor_plans_a_file_on_the_hub_without_downloading_it(hub, tmp_path):
     assert downloaded(tmp_path) == []
 
     report = headrace("doctor", "some/model", env=os.environ | hub).stdout
-    assert report.endswith("Give one of:\n  some/model:BF16\n  some/model:Q8_0\n")
+    assert re.findall(r"\n  some/model:(.*)", report) == ["BF16", "IQ2_XXS", "Q8_0"]
+
+
+def test_a_type_that_we_cannot_read_is_refused_before_the_download(hub, tmp_path):
+    with Cluster() as cluster:
+        worker = cluster.worker("some/model:IQ2_XXS", **hub)
+        assert worker.wait(60) != 0
+        assert "has tensors of type IQ2_XXS" in worker.log
+    assert downloaded(tmp_path) == []
 
 
 def test_only_the_chosen_model_is_downloaded_and_then_it_needs_no_hub(hub, tmp_path):

@@ -143,8 +143,8 @@ class GgufCheckpoint:
 
     def _read(self, entry: Entry) -> np.ndarray:
         if entry.file not in self._mapped:
-            # torch takes only writable arrays, so the map is a private one.
-            self._mapped[entry.file] = np.memmap(self._folder / entry.file, mode="c")
+            # Linux would refuse a writable map of a file that is larger than memory.
+            self._mapped[entry.file] = np.memmap(self._folder / entry.file, mode="r")
         return self._mapped[entry.file][entry.start : entry.stop]
 
 
@@ -160,6 +160,7 @@ class HubGgufCheckpoint(GgufCheckpoint):
         return True
 
     def fetch_weights(self) -> None:
+        self._store(fetched=False)  # which refuses what we could not read, before it is downloaded
         self._repository.fetch(self._files)
 
     def _origin(self, file: str) -> str:
@@ -187,4 +188,4 @@ class HubGgufCheckpoint(GgufCheckpoint):
         if (self._folder / entry.file).exists():
             return super()._read(entry)
         content = self._repository.read(entry.file, entry.start, entry.stop)
-        return np.frombuffer(bytearray(content), np.uint8)
+        return np.frombuffer(content, np.uint8)

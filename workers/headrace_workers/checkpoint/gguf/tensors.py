@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from operator import itemgetter
@@ -127,12 +128,12 @@ def _refuse_other_types(entries: Mapping[str, Entry], origin: str) -> None:
 
 def _stored(entry: Entry, read: Callable[[Entry], np.ndarray]) -> Stored:
     dtype = _FLOATS.get(entry.type, torch.uint8)
-    return Stored(
-        dtype,
-        entry.shape,
-        lambda: torch.from_numpy(read(entry)).view(dtype).view(*entry.shape[:-1], -1),
-        None if entry.type in _FLOATS else Blocks(entry.type),
-    )
+
+    def tensor() -> torch.Tensor:
+        with warnings.catch_warnings(action="ignore"):  # that the array is read-only
+            return torch.from_numpy(read(entry)).view(dtype).view(*entry.shape[:-1], -1)
+
+    return Stored(dtype, entry.shape, tensor, None if entry.type in _FLOATS else Blocks(entry.type))
 
 
 def _pieces(role: str, stored: Stored, config: Config) -> Iterator[tuple[str, Stored]]:

@@ -32,7 +32,9 @@ app = typer.Typer(
 )
 app.add_typer(client_commands.app)
 
-Model = Annotated[str | None, typer.Argument(help="A hub id or a folder.", envvar="HEADRACE_MODEL")]
+Model = Annotated[
+    str | None, typer.Argument(help="A hub id, a folder or a GGUF file.", envvar="HEADRACE_MODEL")
+]
 MoreModels = Annotated[
     list[str] | None, typer.Argument(help="With several, each starts when a request waits for it.")
 ]

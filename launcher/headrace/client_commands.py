@@ -79,7 +79,9 @@ def chat(
 @with_flag_groups
 def run_batch(
     *,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.", envvar="HEADRACE_MODEL")],
+    model: Annotated[
+        str, typer.Argument(help="A hub id, a folder or a GGUF file.", envvar="HEADRACE_MODEL")
+    ],
     input_file: Annotated[
         Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch format.")
     ],

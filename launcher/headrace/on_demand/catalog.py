@@ -18,7 +18,7 @@ _SETTINGS = {"model": None} | {field.name: field.default for field in fields(Wor
 
 @dataclass(frozen=True)
 class Entry:
-    model: str  # a hub id or a folder
+    model: str  # a hub id, a folder or a GGUF file
     flags: WorkerFlags
 
     @property

@@ -38,8 +38,10 @@ class Batch:
     max_decodes: int
     has_prefill: bool
     prefixes: torch.Tensor | None = None  # which decodes share a prefix, if any may
-    rotary_positions: torch.Tensor | None = None  # [rows]: of RoPE's table, if not `positions`
+    # [rows]: of RoPE's table, if not `positions`. In a step with images it may be [3, rows].
+    rotary_positions: torch.Tensor | None = None
     has_drafts: bool = False  # a run may have several rows
+    lookahead: torch.Tensor | None = None  # [rows]: how many later tokens are of the row's image
 
     @property
     def rows(self) -> int:

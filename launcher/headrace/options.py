@@ -128,6 +128,12 @@ class ModelFlags:
     chat_template: Annotated[Path | None, _flag("A Jinja file, in place of the model's own.")] = (
         None
     )
+    language_model_only: Annotated[
+        bool, _flag("Leave the vision tower out, and refuse images.")
+    ] = False
+    mm_processor_kwargs: Annotated[
+        str, _flag("Settings for resizing images, as JSON.", callback=_json_object)
+    ] = "{}"
     sharded: Annotated[str, _flag("Only false: one model cannot yet span GPUs.")] = "false"
 
 

@@ -72,6 +72,8 @@ def engine_options(flags: ModelFlags) -> EngineOptions:
         cache_tokens=flags.cache_tokens,
         fp8_cache=flags.kv_cache_dtype == "fp8",
         gpu_memory_share=flags.gpu_memory_utilization,
+        language_model_only=flags.language_model_only,
+        processor_settings=flags.mm_processor_kwargs,
     )
 
 

@@ -40,7 +40,11 @@ _VALUES = {
 }
 _COUNTS = ("--max-model-len", "--max-num-batched-tokens")  # which may be written as 32k or 32K
 _SEVERAL_VALUES = ("--served-model-name", "--api-key", "--allowed-media-domains")
-_OBJECTS = ("--default-chat-template-kwargs", "--override-generation-config")
+_OBJECTS = (
+    "--default-chat-template-kwargs",
+    "--override-generation-config",
+    "--mm-processor-kwargs",
+)
 
 # Flags that are needless whatever their value. The first lot take none.
 _NEEDLESS_SWITCHES = (
@@ -49,7 +53,7 @@ _NEEDLESS_SWITCHES = (
     *("--trust-remote-code", "--enforce-eager", "--no-enforce-eager", "--async-scheduling"),
     *("--disable-log-requests", "--enable-log-requests", "--no-enable-log-requests"),
     *("--disable-log-stats", "--disable-uvicorn-access-log", "--enable-request-id-headers"),
-    *("--disable-custom-all-reduce", "--enable-expert-parallel", "--language-model-only"),
+    *("--disable-custom-all-reduce", "--enable-expert-parallel"),
     *("--disable-frontend-multiprocessing", "--use-v2-block-manager", "--disable-fastapi-docs"),
     *("--exclude-tools-when-tool-choice-none", "--enable-server-load-tracking"),
     *("--enable-log-outputs", "--log-error-stack", "--use-tqdm-on-load", "--skip-mm-profiling"),
@@ -69,7 +73,7 @@ _NEEDLESS_OPTIONS = (
     *("--optimization-level", "--performance-mode", "--cudagraph-capture-sizes"),
     *("--max-num-partial-prefills", "--long-prefill-token-threshold", "--stream-interval"),
     *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--gdn-prefill-backend"),
-    *("--mm-processor-cache-gb", "--mm-processor-kwargs", "--allowed-local-media-path"),
+    *("--mm-processor-cache-gb", "--allowed-local-media-path"),
     *("--safetensors-load-strategy", "--model-loader-extra-config", "--prefix-caching-hash-algo"),
     *("--speculative-config", "--speculative-model", "--num-speculative-tokens"),
 )

@@ -43,14 +43,29 @@ def random_qkv(batch, heads, dtype, kv_parts=2):
 
 
 def check_attention(
-    sequences, heads, scoring, dtype, padding=0, shared=0, long_decodes=0, cache_dtype=None
+    sequences,
+    heads,
+    scoring,
+    dtype,
+    padding=0,
+    shared=0,
+    long_decodes=0,
+    cache_dtype=None,
+    images=(),
 ):
-    """`shared` is the tokens that all decodes share, or a list of prefixes."""
+    """`shared` is the tokens that all decodes share, or a list of prefixes.
+
+    Each of `images` is a range of the step's rows.
+    """
     decodes = range(sum(rows == 1 for _, rows in sequences))
     prefixes = (
         [SharedPrefix(decodes, shared)] if shared and isinstance(shared, int) else shared or ()
     )
     batch = scattered_batch(sequences, padding, long_decodes, prefixes)
+    if images:
+        batch = replace(batch, lookahead=torch.zeros_like(batch.positions))
+    for rows in images:
+        batch.lookahead[rows.start : rows.stop] = torch.arange(len(rows)).flip(0)
     cache = cache_with_contexts(batch, heads, dtype)
     queries = 2 * rotate_and_store_reference(random_qkv(batch, heads, dtype), cache, batch, heads)
     tables = [table for _, _, table in batch.sequences()]
@@ -90,9 +105,15 @@ def test_values_from_keys_a_shared_cache_and_a_latent(heads, kv_parts, device):
     check_rotating(heads, torch.float16, extras, kv_parts, shift=50)
 
 
-def check_rotating(heads, dtype, extras, kv_parts=2, shift=0):
+def test_three_axes_of_positions(device):
+    rotary = Rotary(torch.randn(91, 32, 2), 32, axis_pairs=(11, 10))
+    for shift in (torch.randint(1, 50, (3, 24), dtype=torch.int32), 7):  # with images, and without
+        check_rotating(Heads(2, 1, 256), torch.float16, [rotary], shift=shift)
+
+
+def check_rotating(heads, dtype, extras, kv_parts=2, shift=None):
     batch = scattered_batch([(40, 1), (13, 21)], padding=2)
-    batch = replace(batch, rotary_positions=batch.positions + shift if shift else None)
+    batch = replace(batch, rotary_positions=None if shift is None else batch.positions + shift)
     qkv, real = random_qkv(batch, heads, dtype, kv_parts), batch.positions >= 0
     cache, expected_cache = (empty_cache(batch, heads, dtype) for _ in range(2))
 
@@ -138,6 +159,15 @@ def test_keys_and_values_are_rounded_to_fp8_as_torch_rounds_them(device):
     rotate_and_store(qkv, cache, batch, heads)
     rotate_and_store_reference(qkv, expected, batch, heads)
     assert torch.equal(cache.float(), expected.float())
+
+
+@pytest.mark.parametrize("heads", [Heads(4, 2, 128), Heads(2, 1, 256)], ids=str)
+@pytest.mark.parametrize("window", [None, 24])
+def test_an_images_tokens_see_its_later_ones(heads, window, device):
+    """One image spans three tiles of rows, one began before the step, and one ends its prefill."""
+    scoring, sequences = Scoring(0.1, window, looks_ahead=True), [(40, 1), (0, 170), (50, 70)]
+    images = range(5, 150), range(171, 190), range(200, 241)
+    check_attention(sequences, heads, scoring, torch.float16, padding=1, images=images)
 
 
 @pytest.mark.parametrize("window", [None, 16])

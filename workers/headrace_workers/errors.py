@@ -16,6 +16,10 @@ class BadRequest(Exception):
         return BadRequest, (str(self), self.param, self.code)
 
 
+class BadImage(Exception):
+    """The message ends a sentence whose subject is the image."""
+
+
 class StuckStep(Exception):
     """An engine's step has overrun its deadline."""
 

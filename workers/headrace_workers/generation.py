@@ -28,6 +28,7 @@ class GenerationService:
     def __init__(self, loaded: LoadedEngine, codec: Codec, link: WorkerLink) -> None:
         self.step_started_s: float | None = None
         self._loaded, self._engine, self._codec, self._link = loaded, loaded.engine, codec, link
+        codec.see(loaded.images)
         self._fingerprint = f"{loaded.fingerprint}-{codec.fingerprint}"
         self._preparer = Preparer(link, self._prepare)
         self._orders: SimpleQueue[Request | str] = SimpleQueue()  # to add, or the id to cancel

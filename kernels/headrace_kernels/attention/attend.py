@@ -24,6 +24,7 @@ class Scoring:
     cap: float | None = None  # scores become cap * tanh(score / cap)
     sinks: torch.Tensor | None = None  # float32: one more score for each head, with no value
     earliest: int = 0  # keys before it are not seen; only for decodes that share no prefix
+    looks_ahead: bool = False  # a prefill's row also sees the tokens in `Batch.lookahead`
 
 
 def attend(
@@ -107,18 +108,19 @@ class _Launch:
 
     def prefill(self) -> None:
         tiles = ceil_div(self.batch.rows, TILE_ROWS) + 4  # blocks loop over any more
-        self._kernel("attend_prefill").launch(
+        self._kernel("attend_prefill", LOOKS_AHEAD=self._lookahead is not None).launch(
             (self.heads.queries, tiles, 1),
             _prefill_threads(self.heads),
             queries=self.queries,
             cache=self.cache,
             tiles=self.batch.tiles,
+            lookahead=self._lookahead,
             **self._arguments(),
         )
 
     def prefill_on_hopper(self) -> None:
         heads, cache, dim = self.heads, self.cache, self.heads.padded_dim
-        constants = hopper_constants(heads)
+        constants = hopper_constants(heads) | {"LOOKS_AHEAD": self._lookahead is not None}
         warpgroups, atoms = constants["WARPGROUPS"], dim // 64
         query_axes = (
             (64, 1, 64),
@@ -140,8 +142,13 @@ class _Launch:
             queries=tensor_map(self.queries, query_axes, swizzled=True),
             cache=tensor_map(cache, cache_axes, swizzled=True),
             tiles=self.batch.tiles,
+            lookahead=self._lookahead,
             **self._arguments(),
         )
+
+    @property
+    def _lookahead(self) -> torch.Tensor | None:
+        return self.batch.lookahead if self.scoring.looks_ahead else None
 
     def _arguments(self) -> dict[str, Argument]:
         batch, scoring = self.batch, self.scoring
@@ -203,7 +210,10 @@ def attend_reference(
         # The heads that share a KV head become more rows of it.
         q = queries[rows].float().transpose(0, 1).reshape(heads.kv, -1, k.shape[-1])
         distance = (context[-count:, None] - context).repeat(heads.group, 1)
-        visible = (distance >= 0) & (distance < window) & (context >= scoring.earliest)
+        ahead: torch.Tensor | int = 0
+        if scoring.looks_ahead and batch.lookahead is not None:
+            ahead = batch.lookahead[rows, None].repeat(heads.group, 1)
+        visible = (distance >= -ahead) & (distance < window) & (context >= scoring.earliest)
         if scoring.cap is None and scoring.sinks is None:
             mixed = scaled_dot_product_attention(
                 q[None], k[None], v[None], visible, scale=scoring.scale

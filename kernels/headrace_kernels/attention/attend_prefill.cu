@@ -6,13 +6,13 @@
 KERNEL(THREADS)
 attend_prefill(u16* out, const u16* queries, const Cached* cache, const Counts* counts,
                const int* positions, const int* tables, const int* blocks, const RowTile* tiles,
-               const float* sinks, float scale, float cap, int window) {
+               const int* lookahead, const float* sinks, float scale, float cap, int window) {
   const int head = blockIdx.x;
   await_previous_kernel();
 
   // Later tiles have longer contexts, so they start first.
   for (int number = counts->tiles - 1 - int(blockIdx.y); number >= 0; number -= gridDim.y) {
-    const QueryTile tile(tiles[number], positions, window);
+    const QueryTile tile(tiles[number], positions, lookahead, window);
     const QueryFragments q(queries + tile.index(0, head) * DIM,
                            queries + tile.index(1, head) * DIM);
 

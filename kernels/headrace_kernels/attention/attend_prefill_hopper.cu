@@ -32,8 +32,9 @@ struct Item {
   QueryTile tile;
   int kv_head, first_member, begin, steps;
 
-  __device__ Item(int number, const RowTile* tiles, const int* positions, int window)
-      : tile(tiles[number / ITEMS_PER_TILE], positions, window),
+  __device__ Item(int number, const RowTile* tiles, const int* positions, const int* lookahead,
+                  int window)
+      : tile(tiles[number / ITEMS_PER_TILE], positions, lookahead, window),
         kv_head(number % ITEMS_PER_TILE / ITEMS_PER_KV),
         first_member(number % ITEMS_PER_KV * WARPGROUPS),
         begin(tile.earliest_key()), steps((tile.last - begin) / KEYS + 1) {}
@@ -162,8 +163,8 @@ __device__ inline void attend(u16* out, Shared& shared, const Item& item, int ro
 KERNEL(CONSUMERS + 128, 1)
 attend_prefill_hopper(u16* out, TENSOR_MAP queries, TENSOR_MAP cache, const Counts* counts,
                       const int* positions, const int* tables, const int* blocks,
-                      const RowTile* tiles, const float* sinks, float scale, float cap,
-                      int window) {
+                      const RowTile* tiles, const int* lookahead, const float* sinks, float scale,
+                      float cap, int window) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     for (int i = 0; i < STAGES; ++i) {
@@ -182,14 +183,14 @@ attend_prefill_hopper(u16* out, TENSOR_MAP queries, TENSOR_MAP cache, const Coun
     if (WARPGROUPS == 2) give_up_registers<40>();
     if (threadIdx.x >= CONSUMERS + 32) return;
     for (int round = 0, turn = 0; Item::dealt(round, count) >= 0; ++round) {
-      const Item item(Item::dealt(round, count), tiles, positions, window);
+      const Item item(Item::dealt(round, count), tiles, positions, lookahead, window);
       fetch(shared, item, queries, cache, blocks + tables[item.tile.first_row], round, turn);
       turn += item.steps;
     }
   } else {
     if (WARPGROUPS == 2) take_registers<232>();
     for (int round = 0, turn = 0; Item::dealt(round, count) >= 0; ++round) {
-      const Item item(Item::dealt(round, count), tiles, positions, window);
+      const Item item(Item::dealt(round, count), tiles, positions, lookahead, window);
       attend(out, shared, item, round, turn, sinks, scale, cap);
       turn += item.steps;
     }

@@ -2,6 +2,10 @@
 #pragma once
 #include "paged.cuh"
 
+#ifndef LOOKS_AHEAD
+#define LOOKS_AHEAD 0
+#endif
+
 // Two warps, 128 threads apart, each take half the dimensions of a wide head.
 constexpr int HALVES = WIDE ? 2 : 1;
 constexpr int OWN_DIM = DIM / HALVES, OWN_VALUE_DIM = VALUE_DIM / HALVES;
@@ -78,24 +82,31 @@ struct PrefillSoftmax {
 };
 
 // Up to 64 consecutive rows of one sequence, 16 to each of four warps.
+//
+// With LOOKS_AHEAD, each row also sees as many later keys as `lookahead` says. No row sees further
+// than the one after it does.
 struct QueryTile {
-  int first_row, rows, first, last, window;
-  int own[2];  // this lane's two rows; past the end, the last row again
+  const int* lookahead;
+  int first_row, rows, first, last, window;  // `last` is the last key that any row sees
+  int own[2];                                // this lane's two rows; past the end, the last again
 
-  __device__ QueryTile(RowTile listed, const int* positions, int window)
-      : first_row(listed.first_row), rows(listed.rows), first(positions[first_row]),
-        last(first + rows - 1), window(window),
+  __device__ QueryTile(RowTile listed, const int* positions, const int* lookahead, int window)
+      : lookahead(lookahead), first_row(listed.first_row), rows(listed.rows),
+        first(positions[first_row]), last(first + rows - 1 + ahead(rows - 1)), window(window),
         own{min(place(0), rows - 1), min(place(1), rows - 1)} {}
 
   __device__ static int place(int r) {
     return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
   }
+  __device__ int ahead(int row) const { return LOOKS_AHEAD ? lookahead[first_row + row] : 0; }
   // The start of the first block that any row sees. Those before it may have been freed.
   __device__ int earliest_key() const { return max(0, first - window + 1) / BLOCK * BLOCK; }
   __device__ bool sees_all(int start, int keys) const {
     return start + keys - 1 <= first && start > last - window;
   }
-  __device__ bool hides(int r, int key) const { return u32(first + own[r] - key) >= u32(window); }
+  __device__ bool hides(int r, int key) const {
+    return u32(first + own[r] + ahead(own[r]) - key) >= u32(window + ahead(own[r]));
+  }
   __device__ i64 index(int r, int head) const { return i64(first_row + own[r]) * HEADS + head; }
 
   __device__ void write(const PrefillSoftmax& softmax, u16* out, const float* sinks,

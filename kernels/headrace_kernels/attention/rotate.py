@@ -18,6 +18,9 @@ class Rotary(NamedTuple):
     table: torch.Tensor  # float32 [position, pair, (cos, sin)]
     span: int
     query_scales: torch.Tensor | None = None  # float32 [position]
+    # With three axes of positions, pair i follows axis i % 3 until that axis has this many pairs.
+    # The others follow axis 0.
+    axis_pairs: tuple[int, int] = (0, 0)
 
 
 class HeadNorms(NamedTuple):
@@ -49,6 +52,8 @@ def rotate_and_store(
     columns = (heads.queries + kv_parts * heads.kv) * heads.dim
     require(qkv, qkv.dtype, batch.rows, columns, strided=True)
     queries = qkv.new_empty(batch.rows, heads.queries, heads.padded_dim)
+    rotary_positions = _rotary_positions(batch)
+    axis_pairs = rotary.axis_pairs if rotary and rotary_positions.ndim == 2 else (0, 0)
     kernel = gpu.kernel(
         "rotate_and_store",
         qkv.dtype,
@@ -56,6 +61,8 @@ def rotate_and_store(
         KV_PARTS=kv_parts,
         ROTARY_PAIRS=rotary.table.shape[1] if rotary else 0,
         SPAN=rotary.span if rotary else 0,
+        AXIS_1_PAIRS=axis_pairs[0],
+        AXIS_2_PAIRS=axis_pairs[1],
         NORMS_VALUES=bool(norms and norms.value),
     )
     kernel.launch(
@@ -68,7 +75,7 @@ def rotate_and_store(
         positions=batch.positions,
         tables=batch.tables,
         blocks=batch.blocks,
-        rotary_positions=_rotary_positions(batch),
+        rotary_positions=rotary_positions,
         rotations=rotary.table if rotary else None,
         query_scales=rotary.query_scales if rotary else None,
         query_norm=norms.query.weight if norms else None,
@@ -90,7 +97,7 @@ def rotate_and_store_reference(
     def prepare(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         x = normalize(x, norm) if norm else x.clone()
         if rotary:
-            cos, sin = rotary.table[_rotary_positions(batch), None].unbind(-1)
+            cos, sin = _turns(rotary, _rotary_positions(batch))[:, None].unbind(-1)
             first, second = (x.narrow(-1, start, cos.shape[-1]) for start in (0, rotary.span))
             first[:], second[:] = first * cos - second * sin, second * cos + first * sin
         return x
@@ -112,6 +119,17 @@ def rotate_and_store_reference(
     if rotary and rotary.query_scales is not None:
         q *= rotary.query_scales[batch.positions, None, None]
     return padded(q).to(qkv.dtype)
+
+
+def _turns(rotary: Rotary, positions: torch.Tensor) -> torch.Tensor:
+    """[rows, pairs, (cos, sin)]"""
+    if positions.ndim == 1:
+        return rotary.table[positions]
+    turns = rotary.table[positions[0]]
+    for axis, count in enumerate(rotary.axis_pairs, 1):
+        pairs = slice(axis, 3 * count, 3)
+        turns[:, pairs] = rotary.table[positions[axis], pairs]
+    return turns
 
 
 def _rotary_positions(batch: Batch) -> torch.Tensor:

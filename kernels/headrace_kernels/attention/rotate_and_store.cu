@@ -3,7 +3,13 @@
 // A row of qkv is HEADS queries and then KV_PARTS runs of KV_HEADS, as rotate.py describes. A warp
 // takes one head of one row, and a lane takes pairs of its values. The first ROTARY_PAIRS pairs
 // turn by `rotations`, which is [position][ROTARY_PAIRS][cos, sin]. The norms' weights may be null.
+// `rotary_positions` is [axis][row], with one axis unless some pairs follow axes 1 and 2.
 #include "paged.cuh"
+
+#ifndef AXIS_1_PAIRS
+#define AXIS_1_PAIRS 0
+#define AXIS_2_PAIRS 0
+#endif
 
 constexpr int PAIRS = HEAD_DIM / 2;
 constexpr int ROUNDS = (PAIRS + 31) / 32;
@@ -12,6 +18,11 @@ constexpr int ALL_HEADS = HEADS + (KV_PARTS == 0 ? 0 : LATENT ? 1 : 2) * KV_HEAD
 // Where a pair's two values lie. The first 2 * SPAN of a head and the rest are each split in half.
 __device__ inline int first_of(int pair) { return pair < SPAN ? pair : pair + SPAN; }
 __device__ inline int second_of(int pair) { return pair < SPAN ? pair + SPAN : pair + PAIRS; }
+
+__device__ inline int axis_of(int pair) {
+  const int axis = pair % 3, pairs = axis == 1 ? AXIS_1_PAIRS : AXIS_2_PAIRS;
+  return AXIS_1_PAIRS + AXIS_2_PAIRS > 0 && pair / 3 < pairs ? axis : 0;
+}
 
 KERNEL(256)
 rotate_and_store(u16* queries, Cached* cache, const u16* qkv, int qkv_stride, const int* positions,
@@ -38,8 +49,10 @@ rotate_and_store(u16* queries, Cached* cache, const u16* qkv, int qkv_stride, co
   UNROLL for (int i = 0; i < ROUNDS; ++i) {
     const int pair = 32 * i + lane;
     turns[i] = {{1.0f, 0.0f}};
-    if (pair < ROTARY_PAIRS && !is_value)
-      turns[i] = load<2>(rotations + (i64(rotary_position) * ROTARY_PAIRS + pair) * 2);
+    if (pair >= ROTARY_PAIRS || is_value) continue;
+    const int axis = axis_of(pair);
+    const int place = axis ? rotary_positions[axis * gridDim.x + row] : rotary_position;
+    turns[i] = load<2>(rotations + (i64(place) * ROTARY_PAIRS + pair) * 2);
   }
   float scale = is_query && query_scales ? query_scales[position] : 1.0f;
   await_previous_kernel();

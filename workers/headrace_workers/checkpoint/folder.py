@@ -47,6 +47,11 @@ class FolderCheckpoint:
         return self._optional("generation_config.json")
 
     @cached_property
+    def image_processor(self) -> Config:
+        nested = self._optional("processor_config.json").section("image_processor")
+        return nested if nested.values else self._optional("preprocessor_config.json")
+
+    @cached_property
     def chat_templates(self) -> dict[str, StoredTemplate]:
         named = sorted(self.folder.glob("additional_chat_templates/*.jinja"))
         return self._main_templates() | {path.stem: read_template(path) for path in named}

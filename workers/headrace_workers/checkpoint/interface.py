@@ -41,6 +41,10 @@ class Checkpoint(Protocol):
         """How its makers would sample it. Empty if they do not say."""
 
     @property
+    def image_processor(self) -> Config:
+        """How its images are resized and normalized. Empty if it does not say."""
+
+    @property
     def chat_templates(self) -> dict[str, StoredTemplate]:
         """By name. The usual one is "default", and a base model has none."""
 

@@ -13,7 +13,7 @@ class BatchingEngine:
     def __init__(self, runner: Runner, limits: Limits, layout: CacheLayout, blocks: int) -> None:
         self.limits = limits
         self._runner = runner
-        self._scheduler = Scheduler(limits, CacheManager(layout, blocks, limits.step_tokens))
+        self._scheduler = Scheduler(limits, CacheManager(layout, blocks, limits.step_rows))
         self._in_flight: Step | None = None
         self.load: Load = self._scheduler.load()
 

@@ -74,7 +74,6 @@ class HeadDrafter:
     def admit(self, admission: Admission) -> None:
         """After a prefix hit there is no state to start from, which only costs a poor draft."""
         self._kept[admission.slot].zero_()
-        self._staging.admit(admission)
 
     def read(self, hidden: torch.Tensor, inputs: StepInputs, first_rows: torch.Tensor) -> None:
         """Adds a step's rows to the head's cache. `first_rows` is as in `StepView`."""

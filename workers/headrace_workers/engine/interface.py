@@ -3,9 +3,14 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, Self
+from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 from msgspec import Struct
+
+from headrace_workers.images.interface import NoImages, PlacedImage
+
+if TYPE_CHECKING:
+    from headrace_workers.images.processors import Processor
 
 Finish = Literal["stop", "length", "error"]
 """Why a request ended: an end token, its token limit, or what `Output.error` says."""
@@ -67,6 +72,7 @@ class Request:
     tenant: str = ""  # the tenants that have prompts to prefill share each step
     weight: float = 1.0  # its tenant's, in that sharing
     prediction: Sequence[int] = ()  # what the output is likely to be, for drafts
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +106,13 @@ class Limits:
     long_from: int | None = None  # longrope: the length from which sequences are rotated otherwise
     max_drafts: int = 0  # for one sequence in one step
     has_draft_head: bool = False
+    has_image_axes: bool = False  # an image takes up fewer of RoPE's positions than it has tokens
+    whole_image_tokens: int = 0  # if an image must be prefilled in one step, the most that it has
+
+    @property
+    def step_rows(self) -> int:
+        """A step overruns its budget to finish such an image."""
+        return self.step_tokens + self.whole_image_tokens
 
     @property
     def decode_rows(self) -> int:
@@ -138,6 +151,8 @@ class EngineOptions:
     gpu_memory_share: float | None = None  # of a GPU's whole memory, the most to plan for
     speculate: bool = True
     fp8_cache: bool = False
+    language_model_only: bool = False
+    processor_settings: str = "{}"  # as JSON, in place of the image processor's own
 
 
 class Engine(Protocol):
@@ -171,3 +186,4 @@ class LoadedEngine:
     dtype: str
     weight_bytes: int
     fingerprint: str  # equal for workers that can finish each other's jobs
+    images: "Processor | NoImages" = field(default_factory=NoImages)

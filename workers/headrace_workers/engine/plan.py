@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from headrace_workers.cache.manager import BlockCopy
 from headrace_workers.engine.interface import Logprobs, Sampling
+from headrace_workers.images.interface import PlacedImage
 
 DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 """The sizes to which a step of decodes is padded."""
@@ -48,6 +49,8 @@ class Chunk(Struct, frozen=True, gc=False):
     slack: int = 0
     drafts: int = 0
     guess: "array[int] | None" = None  # tokens from `start + 1` on; without it, the head drafts
+    rotary_offset: int = 0  # from a position to its row of RoPE's table, but for `images`
+    images: tuple[PlacedImage, ...] = ()  # those of which it computes any part
 
     @property
     def rows(self) -> int:

@@ -1,7 +1,7 @@
 """Turning a plan into work for the device, without ever waiting for it."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -13,13 +13,14 @@ from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.engine.arrangement import Arrangement, StepShape
 from headrace_workers.engine.drafters import Drafter, GuessDrafter, HeadDrafter
 from headrace_workers.engine.graphs import MAX_GRAPH_ROWS, Graphs, padded_shape
+from headrace_workers.engine.images import ImageStaging
 from headrace_workers.engine.interface import Limits
-from headrace_workers.engine.plan import Plan
+from headrace_workers.engine.plan import Chunk, Plan
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.engine.staging import Staging
 from headrace_workers.engine.step import DeviceStep, Mark, PendingDrafts
 from headrace_workers.engine.transfer import upload
-from headrace_workers.model.interface import LayerCache, Model
+from headrace_workers.model.interface import LayerCache, Model, VisionTower
 
 
 class ModelRunner:
@@ -32,13 +33,13 @@ class ModelRunner:
         pool: torch.Tensor,
         limits: Limits,
         graphs: Graphs | None,
+        tower: VisionTower | None = None,
     ) -> None:
         self._model, self._layout, self._pool, self._graphs = model, layout, pool, graphs
         self._caches = [LayerCache(pool, place) for place in layout.places]
-        self._staging = Staging(
-            limits, layout, max(limits.step_tokens, MAX_GRAPH_ROWS), pool.device
-        )
+        self._staging = Staging(limits, layout, max(limits.step_rows, MAX_GRAPH_ROWS), pool.device)
         self._sampler = Sampler(limits, pool.device)
+        self._images = ImageStaging(tower, limits, pool.device) if tower else None
         self._logit_rows = limits.decode_rows  # the most that the memory plan allows for
         self._drafters: list[Drafter] = [GuessDrafter(self._sampler, limits)]
         self._head: HeadDrafter | None = None
@@ -78,7 +79,6 @@ class ModelRunner:
             copy_blocks(self._pool, *upload(array("i", sources + targets), device).chunk(2))
         for admission in plan.admissions:
             self._sampler.admit(admission)
-            self._staging.admit(admission)
             if head:
                 head.admit(admission)
 
@@ -106,19 +106,29 @@ class ModelRunner:
         """The hidden states, and where each chunk's end among them."""
         chunks, shape = step.chunks, step.shape
         ends = list(accumulate([chunk.end - chunk.start for chunk in chunks]))
-        padded = padded_shape(shape, self._graphs.captured) if self._graphs else None
+        with_images = chunks if self._images and any(chunk.images for chunk in chunks) else ()
+        graphs = None if with_images else self._graphs
+        padded = padded_shape(shape, graphs.captured) if graphs else None
         self._staging.fill(step, padded or shape, self._sampler)
-        if self._graphs and padded:
-            return self._graphs.replay(padded), ends
+        if graphs and padded:
+            return graphs.replay(padded), ends
         if self._head or not step.prefills or any(chunk.scored or chunk.drafts for chunk in chunks):
-            return self._forward(shape), ends
+            return self._forward(shape, None, with_images), ends
         # Only each chunk's last row needs a result.
         last_rows = upload(array("i", [end - 1 for end in ends]), self._pool.device)
-        return self._forward(shape, last_rows), list(range(1, len(ends) + 1))
+        return self._forward(shape, last_rows, with_images), list(range(1, len(ends) + 1))
 
-    def _forward(self, shape: StepShape, wanted_rows: torch.Tensor | None = None) -> torch.Tensor:
+    def _forward(
+        self,
+        shape: StepShape,
+        wanted_rows: torch.Tensor | None = None,
+        with_images: Sequence[Chunk] = (),
+    ) -> torch.Tensor:
+        """`with_images` is all the step's chunks, if any of them has an image."""
         view = self._staging.view(shape)
         inputs = view.inputs(self._sampler.token_ids, wanted_rows)
+        if self._images and with_images:
+            inputs = self._images.added_to(inputs, with_images)
         hidden = self._model.forward(inputs, self._caches)
         if self._head:
             self._head.read(hidden, inputs, view.first_rows)

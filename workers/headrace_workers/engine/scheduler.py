@@ -13,14 +13,16 @@ from msgspec.structs import replace
 from headrace_workers.cache.manager import Allocation, CacheManager, Hit
 from headrace_workers.engine.interface import Limits, Load, Output, Request
 from headrace_workers.engine.plan import Admission, Chunk, Masks, Plan, Results
-from headrace_workers.engine.sequence import Sequence
+from headrace_workers.engine.sequence import Sequence, rotary_offset
 from headrace_workers.engine.speculation import Speculator
+from headrace_workers.images.interface import PlacedImage
 
 # A live request waits for the step in progress, so steps with idle work in them are kept short:
 # very short while live traffic is about, and else just long enough to be efficient.
 _WARY_S = 10.0
 _WARY_STEP_TOKENS = 32
 _IDLE_STEP_TOKENS = 512
+_CHUNK_IMAGES = 8  # a pass of the tower takes milliseconds, however few tokens its image has
 
 
 class _Planned(Struct, gc=False):
@@ -125,7 +127,7 @@ class Scheduler:
         return not has_live_work and time.monotonic() < self._wary_until_s
 
     def add(self, request: Request) -> None:
-        sequence = self._sequences[request.id] = Sequence(request)
+        sequence = self._sequences[request.id] = Sequence(request, self._limits)
         lane = self._lane_of(sequence)
         lane.waiting.append(sequence)
         lane.tenants[request.tenant] += 1
@@ -282,7 +284,7 @@ class Scheduler:
         for sequence in list(lane.waiting):
             request, tokens_before = sequence.request, outline.tokens
             share = shares.get(request.tenant, budget)
-            if not share:
+            if share <= 0:
                 continue
             if outline.tokens >= budget or not self._admit(sequence, lane):
                 return
@@ -357,6 +359,11 @@ class Scheduler:
         end = min(sequence.wanted, start + budget - outline.tokens)
         if allocation.snapshot_points:
             end = min(end, allocation.snapshot_points[0])
+        offset = sequence.rotary_offset
+        images: tuple[PlacedImage, ...] = ()
+        if start < sequence.images_end:
+            offset = rotary_offset(request, start, self._limits)
+            end, images = self._fit_to_images(request, start, end)
         catches_up = end == sequence.wanted
         draws = catches_up and end < sequence.max_length
         scored = None
@@ -372,12 +379,25 @@ class Scheduler:
             request.logprobs,
             scored,
             sequence.drafts_in_flight,
+            rotary_offset=offset,
+            images=images,
         )
         outline.planned.append(_Planned(sequence, allocation, chunk, catches_up))
         outline.tokens += end - start
         sequence.computed = end
         sequence.wanted += draws
         self._cache.publish(allocation, end)
+
+    def _fit_to_images(
+        self, request: Request, start: int, end: int
+    ) -> tuple[int, tuple[PlacedImage, ...]]:
+        """Where a chunk must end instead, and the images that it then meets."""
+        images = tuple(image for image in request.images if start < image.end and image.start < end)
+        if len(images) > _CHUNK_IMAGES:
+            end, images = images[_CHUNK_IMAGES].start, images[:_CHUNK_IMAGES]
+        if images and self._limits.whole_image_tokens:
+            end = max(end, images[-1].end)
+        return end, images
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)

@@ -4,7 +4,7 @@ from array import array
 
 from headrace_workers.cache.manager import Allocation
 from headrace_workers.cache.prefix import Prefixes
-from headrace_workers.engine.interface import Logprobs, Output, Request
+from headrace_workers.engine.interface import Limits, Logprobs, Output, Request
 from headrace_workers.engine.lookup import Lookup
 from headrace_workers.engine.plan import Results
 
@@ -29,16 +29,27 @@ class Acceptance:
         return (self._accepted + weight * usual) / (self._tried + weight)
 
 
+def rotary_offset(request: Request, position: int, limits: Limits) -> int:
+    """With longrope, a long sequence's rotations come after the short ones' in RoPE's table."""
+    if limits.has_image_axes:
+        return sum(image.axes_offset for image in request.images if image.end <= position)
+    long_from = limits.long_from or 0
+    return long_from if len(request.prompt) + len(request.generated) >= long_from else 0
+
+
 class Sequence:
     """The gap between `wanted` and `computed` is all that the scheduler knows of phases.
 
     Both take the drafts in flight to be wrong, and move on once some have proved right.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, limits: Limits) -> None:
         self.request = request
         self.tokens = array("i", [*request.prompt, *request.generated])
-        self.prefixes = Prefixes(self.tokens, request.cache_salt)
+        digests = [(image.start, image.pixels.digest) for image in request.images]
+        self.prefixes = Prefixes(self.tokens, request.cache_salt, digests)
+        self.images_end = request.images[-1].end if request.images else 0
+        self.rotary_offset = rotary_offset(request, self.images_end, limits)  # from there on
         self.max_length = len(request.prompt) + request.max_tokens
         self.wanted = len(self.tokens)  # those, and any in flight
         self.computed = 0  # tokens that are in the cache, or on their way

@@ -11,7 +11,6 @@ from headrace_kernels.batch import MAX_PREFIXES, Batch, Counts, tiles_of
 from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.engine.arrangement import Arrangement, StepShape
 from headrace_workers.engine.interface import Limits
-from headrace_workers.engine.plan import Admission
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.engine.transfer import pinned, upload
 from headrace_workers.model.interface import StepInputs
@@ -42,26 +41,19 @@ class Staging:
     """The buffer is [counts | tokens | positions | runs | prefills | tiles | prefixes | rotary |
     first rows | tables... | blocks].
 
-    `rotary` is empty unless the model has two sets of rotations, and `first rows` unless it has a
-    draft head.
+    `rotary` is empty unless a chunk may have a rotary offset, and `first rows` unless the model has
+    a draft head.
     """
 
     def __init__(
         self, limits: Limits, layout: CacheLayout, max_rows: int, device: torch.device
     ) -> None:
         self._limits, self._tables = limits, layout.tables
-        self._long_from = limits.long_from
-        self._rotary_offsets = [0] * limits.max_sequences
+        self._has_offsets = bool(limits.long_from or limits.has_image_axes)
         max_blocks = limits.max_sequences * layout.blocks_to_keep(limits.max_total_tokens)
         size = sum(self._sizes(max_rows)) + max_blocks
         self._words = torch.zeros(size, dtype=torch.int32, device=device)
         self._views: dict[StepShape, StepView] = {}  # of decode steps, which are few and frequent
-
-    def admit(self, admission: Admission) -> None:
-        """A long sequence's rotations come after the short ones' in RoPE's table."""
-        if self._long_from:
-            is_long = len(admission.tokens) >= self._long_from
-            self._rotary_offsets[admission.slot] = self._long_from if is_long else 0
 
     def view(self, shape: StepShape) -> StepView:
         if shape in self._views:
@@ -81,7 +73,7 @@ class Staging:
             shape.max_decodes,
             shape.has_prefill,
             prefixes if shape.has_shared_prefix else None,
-            rotary if self._long_from else None,
+            rotary if self._has_offsets else None,
             shape.has_drafts,
         )
         view = StepView(tokens, first_rows, [replace(batch, tables=own) for own in tables])
@@ -107,11 +99,10 @@ class Staging:
         positions += array("i", [-1]) * (shape.rows - len(positions))
 
         rotary, first_rows = array("i"), array("i")
-        if self._long_from:
-            offsets = self._rotary_offsets
-            rotary.extend(offsets[chunk.slot] + chunk.start + drafts for chunk, drafts in rows)
+        if self._has_offsets:
+            rotary.extend(chunk.rotary_offset + chunk.start + drafts for chunk, drafts in rows)
             for chunk in step.prefills:
-                offset = offsets[chunk.slot]
+                offset = chunk.rotary_offset
                 rotary.extend(range(offset + chunk.start, offset + chunk.end))
         if self._limits.has_draft_head:
             first_rows = array("i", [slots]) * shape.rows
@@ -162,7 +153,7 @@ class Staging:
             rows // 2 * 2,
             rows // 2 * 3,
             2 * MAX_PREFIXES + 2 * rows,
-            rows if self._long_from else 0,
+            rows if self._has_offsets else 0,
             rows if self._limits.has_draft_head else 0,
             *[rows] * self._tables,
         ]

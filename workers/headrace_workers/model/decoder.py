@@ -10,6 +10,7 @@ from headrace_kernels.batch import Batch
 from headrace_kernels.elementwise.norm import Norm
 from headrace_workers.model.interface import Blueprint, LayerCache, StepInputs
 from headrace_workers.model.linear import Weights
+from headrace_workers.model.parts.attention import AttentionSpec
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed, Residual, Rows
 from headrace_workers.model.spec import ModelSpec
@@ -72,10 +73,10 @@ class Decoder:
         self.draft_head = head.load(weights, self._embedding, context) if head else None
 
     def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
-        embeddings = self._embedding.embed(inputs.token_ids)
+        embeddings = inputs.embedded(self._embedding.embed)
         rows = Rows(Residual(embeddings), inputs.batches[0].positions)
         if self._layer_embeddings:
-            rows.layer_embeddings = self._layer_embeddings(inputs.token_ids, embeddings)
+            rows.layer_embeddings = self._layer_embeddings(inputs, embeddings)
         for layer, cache in zip(self._layers, caches, strict=True):
             kept_rows = inputs.wanted_rows if layer is self._layers[-1] else None
             layer.forward(rows, cache.batch(inputs), cache, kept_rows)
@@ -87,6 +88,7 @@ class Decoder:
 
 def blueprint(spec: ModelSpec) -> Blueprint:
     ropes = {layer.mixer.rope for layer in spec.layers}
+    attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, AttentionSpec)]
     plain = Blueprint(
         runs_on="Headrace's decoder",
         mixers=[layer.mixer.description for layer in spec.layers],
@@ -99,6 +101,8 @@ def blueprint(spec: ModelSpec) -> Blueprint:
         build=partial(Decoder, replace(spec, draft_head=None)),
         long_from=spec.long_from,
         position_bytes=sum(rope.position_bytes for rope in ropes if rope),
+        has_image_axes=any(any(attention.rope.axis_pairs) for attention in attentions),
+        sees_whole_images=any(attention.sees_whole_images for attention in attentions),
     )
     if not spec.draft_head:
         return plain

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -13,7 +13,13 @@ from headrace_kernels.recurrent.state import StateCache
 from headrace_workers.cache.layout import Place
 from headrace_workers.cache.specs import CacheSpec
 from headrace_workers.checkpoint.inventory import Naming
+from headrace_workers.images.interface import Pixels
 from headrace_workers.model.linear import Weights
+
+
+class ImageRows(NamedTuple):
+    rows: torch.Tensor  # int64
+    embeddings: torch.Tensor  # one for each, in place of its token's
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,13 @@ class StepInputs:
     token_ids: torch.Tensor  # [rows]
     batches: Sequence[Batch]  # one for each block table of the cache's layout
     wanted_rows: torch.Tensor | None = None  # those that need a result, if not all do
+    images: ImageRows | None = None
+
+    def embedded(self, embed: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        embeddings = embed(self.token_ids)
+        if self.images:
+            embeddings[self.images.rows] = self.images.embeddings.to(embeddings.dtype)
+        return embeddings
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,15 @@ class Model(Protocol):
         """float32 [rows, vocab]."""
 
 
+class VisionTower(Protocol):
+    @property
+    def max_tokens(self) -> int:
+        """Of one image."""
+
+    def embed(self, pixels: Pixels) -> torch.Tensor:
+        """[tokens, the language model's width]"""
+
+
 @dataclass(frozen=True)
 class Blueprint:
     runs_on: str  # whose modelling code, in words
@@ -85,5 +107,7 @@ class Blueprint:
     build: Callable[[Weights, int], Model]  # also takes the context that will be served
     long_from: int | None = None  # as in `ModelSpec`
     position_bytes: int = 0  # of RoPE's tables, for each token of the context
+    has_image_axes: bool = False  # RoPE follows an image's rows and columns
+    sees_whole_images: bool = False  # in some layers, an image's tokens see its later ones
     draft_head: str | None = None  # the name of one of its tensors. Its cache is the last.
     with_draft_head: "Blueprint | None" = None  # for checkpoints that hold one

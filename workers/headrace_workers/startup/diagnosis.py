@@ -72,6 +72,7 @@ def of_model(
             yield f"  {role}", f"{count} x {layout}: {_kernel(role, kind, hardware)}"
     if plan.fp8_activations:
         yield "Activations", "FP8 in large steps, for the FP8 layers that are not experts"
+    yield "Images", str(plan.vision)
     limits = plan.memory.limits
     yield "Memory", f"fits in {plan.dtype}: {plan.memory}"
     yield "Limits", f"{limits.max_total_tokens:,} tokens a request, {limits.max_sequences} at once"

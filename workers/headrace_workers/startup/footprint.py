@@ -77,7 +77,7 @@ def footprint(checkpoint: Checkpoint, hardware: Hardware, options: EngineOptions
     plan = make_plan(checkpoint, headers, blueprint, hardware, options).memory
     cache_bytes = plan.cache_bytes
     if _would_fill(hardware, options):
-        blocks = plan.layout.blocks_to_run(plan.limits.max_total_tokens, plan.limits.step_tokens)
+        blocks = plan.layout.blocks_to_run(plan.limits.max_total_tokens, plan.limits.step_rows)
         cache_bytes = min(cache_bytes, max(plan.weight_bytes, blocks * plan.layout.block_bytes))
     return plan.weight_bytes + plan.scratch_bytes + math.ceil(cache_bytes / USABLE_SHARE)
 

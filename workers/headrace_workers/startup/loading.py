@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,12 +20,17 @@ from headrace_workers.engine.interface import Engine, EngineOptions, Limits, Loa
 from headrace_workers.engine.longrope import LongropeEngine
 from headrace_workers.engine.runner import ModelRunner
 from headrace_workers.errors import StartupError
-from headrace_workers.model.interface import Model
+from headrace_workers.images.interface import NoImages, PlacedImage
+from headrace_workers.model.interface import Model, VisionTower
 from headrace_workers.model.weights import Loader
 from headrace_workers.startup.hardware import Hardware, find_hardware
 from headrace_workers.startup.memory import gigabytes
 from headrace_workers.startup.phases import Phases
 from headrace_workers.startup.planning import StartupPlan, make_plan, read_blueprint
+from headrace_workers.startup.vision import TOWER_NAMING, TowerPlan
+
+if TYPE_CHECKING:
+    from headrace_workers.images.processors import Processor
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +56,7 @@ def load_engine(
                 plan.fp8_activations,
             )
             model = plan.blueprint.build(loader, memory.limits.max_total_tokens)
+        tower = _load_tower(plan, phases)
         weight_bytes = memory.weight_bytes
         if hardware.is_gpu:
             weight_bytes, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
@@ -57,10 +64,11 @@ def load_engine(
                 "The weights take %s (%s at the peak).", gigabytes(weight_bytes), gigabytes(peak)
             )
             torch.cuda.empty_cache()
-        engine = _warm_engine(plan, model, phases)
+        engine = _warm_engine(plan, model, tower, phases)
     device = f"{hardware.device} ({hardware.name})" if hardware.is_gpu else "cpu"
     dtype = str(plan.dtype).removeprefix("torch.")
-    return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan))
+    images = plan.vision.processor if isinstance(plan.vision, TowerPlan) else plan.vision
+    return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan), images)
 
 
 def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> StartupPlan:
@@ -77,8 +85,20 @@ def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> Sta
     log.info("Running on %s in %s, with %s.", plan.hardware.name, plan.dtype, blueprint.runs_on)
     if plan.fp8_activations:
         log.info("Large steps use FP8 activations, as the checkpoint declares. See --weight-only.")
+    if plan.vision != NoImages():
+        log.info("Images: %s.", plan.vision)
     log.info("Memory: %s.", plan.memory)
     return plan
+
+
+def _load_tower(plan: StartupPlan, phases: Phases) -> VisionTower | None:
+    if not isinstance(plan.vision, TowerPlan):
+        return None
+    with phases("vision tower") as advance:
+        device = plan.hardware.device
+        return plan.vision.build(
+            Loader(plan.checkpoint, TOWER_NAMING, None, device, plan.dtype, advance)
+        )
 
 
 def run_test_kernel(hardware: Hardware) -> None:
@@ -99,14 +119,16 @@ def run_test_kernel(hardware: Hardware) -> None:
         )
 
 
-def _warm_engine(plan: StartupPlan, model: Model, phases: Phases) -> Engine:
+def _warm_engine(
+    plan: StartupPlan, model: Model, tower: VisionTower | None, phases: Phases
+) -> Engine:
     limits, layout, blocks = plan.memory.limits, plan.memory.layout, plan.memory.cache_blocks
     shapes = graph_shapes(limits) if plan.hardware.is_gpu and plan.blueprint.replayable else []
     with phases("warm-up", total=len(shapes)) as advance:
         dtype = plan.memory.cache_dtype
         pool_shape = (layout.planes, blocks, layout.slice_bytes // dtype.itemsize)
         pool = torch.empty(pool_shape, dtype=dtype, device=plan.hardware.device)
-        runner = ModelRunner(model, layout, pool, limits, Graphs() if shapes else None)
+        runner = ModelRunner(model, layout, pool, limits, Graphs() if shapes else None, tower)
         if shapes:
             runner.compile_for([StepShape(limits.step_tokens, 1, has_prefill=True), *shapes])
         for shape in reversed(shapes):  # the largest first, so that the rest reuse its memory
@@ -117,6 +139,9 @@ def _warm_engine(plan: StartupPlan, model: Model, phases: Phases) -> Engine:
         trial = BatchingEngine(runner, limits, layout, blocks)
         for request in trial_requests(limits, limits.step_tokens if plan.hardware.is_gpu else 4):
             trial.add(request)
+        if isinstance(plan.vision, TowerPlan) and plan.hardware.is_gpu:
+            for request in image_trial(plan.vision.processor, limits):
+                trial.add(request)
         while trial.busy:
             if any(output.finish == "error" for output in trial.step()):
                 raise _not_finite(plan)
@@ -131,6 +156,14 @@ def trial_requests(limits: Limits, tokens: int) -> Iterator[Request]:
         prompt = choose(range(limits.vocab_size), k=min(longest, tokens - start))
         room = limits.max_total_tokens - len(prompt)
         yield Request(f"warm-up-{start}", prompt, min(2, room), logprobs=1)
+
+
+def image_trial(processor: "Processor", limits: Limits) -> Iterator[Request]:
+    """A prompt of the largest image, if the context holds one."""
+    pixels = processor.largest()
+    if pixels.tokens + 2 <= limits.max_total_tokens:
+        image = PlacedImage(pixels, range(pixels.tokens))
+        yield Request("warm-up-image", [processor.token] * pixels.tokens + [0], 1, images=(image,))
 
 
 def _not_finite(plan: StartupPlan) -> StartupError:

@@ -11,11 +11,13 @@ from headrace_kernels.recurrent.state import RING
 from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.cache.specs import BLOCK_TOKENS, blocks_for
 from headrace_workers.checkpoint.quantize import MODES
+from headrace_workers.engine.images import KEPT_IMAGES
 from headrace_workers.engine.interface import MAX_DRAFTS, EngineOptions, Limits
 from headrace_workers.errors import StartupError
 from headrace_workers.model.interface import Blueprint
 from headrace_workers.model.survey import Survey
 from headrace_workers.startup.hardware import Hardware
+from headrace_workers.startup.vision import TowerPlan
 
 USABLE_SHARE = 0.95  # of the memory that weights and scratch leave, for the cache
 
@@ -71,6 +73,7 @@ def plan_memory(
     dtype: torch.dtype,
     options: EngineOptions,
     experts_on_demand: bool = False,
+    tower: TowerPlan | None = None,
 ) -> MemoryPlan:
     """The largest plan that fits, or if none does, the smallest that the options allow."""
     roomy = hardware.free_bytes > 40 * _GB
@@ -89,16 +92,25 @@ def plan_memory(
     limits = Limits(
         0, slots, step, model.vocab, recurrent, model.long_from, drafts, bool(model.draft_head)
     )
+    if tower:
+        weights += tower.values * dtype.itemsize
+        whole = tower.processor.max_tokens if model.sees_whole_images else 0
+        limits = replace(limits, has_image_axes=model.has_image_axes, whole_image_tokens=whole)
+    rows = limits.step_rows
 
     # Activations and the weights dequantized for cuBLAS count twice: CUDA graphs keep their own.
     row_bytes = 8 * model.width + 2 * survey.widest_row * dtype.itemsize
-    scratch = (step + 512) * row_bytes
+    scratch = rows * row_bytes
+    if tower:  # it runs before the model does, and its results are kept
+        embeddings = (KEPT_IMAGES * tower.processor.max_tokens + rows) * model.width
+        scratch = max(scratch, tower.scratch_values * dtype.itemsize) + embeddings * dtype.itemsize
+    scratch += 512 * row_bytes
     scratch += (3 * limits.decode_rows + 2 * slots) * model.vocab * 4  # logits and sampler state
     if hardware.is_gpu:
         scratch += 2 * survey.largest_quantized * dtype.itemsize + _GPU_RESERVE
 
     def bytes_to_run(tokens: int) -> int:
-        cache = layout.blocks_to_run(tokens, step) * layout.block_bytes
+        cache = layout.blocks_to_run(tokens, rows) * layout.block_bytes
         return cache + tokens * model.position_bytes
 
     longest = options.max_total_tokens or model.context
@@ -113,11 +125,11 @@ def plan_memory(
         longest = max(shortest, bisect(range(1, longest + 1), room, key=bytes_to_run))
         room -= longest * model.position_bytes
         useful = layout.blocks_to_keep(longest) + _SNAPSHOTS_A_SEQUENCE * layout.state_blocks
-        least = layout.blocks_to_run(shortest, step)
+        least = layout.blocks_to_run(shortest, rows)
         blocks = max(min(room // layout.block_bytes, slots * useful), least)
 
     lengths = range(1, longest + 1)
-    context = bisect(lengths, blocks, key=lambda tokens: layout.blocks_to_run(tokens, step))
+    context = bisect(lengths, blocks, key=lambda tokens: layout.blocks_to_run(tokens, rows))
     scratch += context * model.position_bytes
     cache_bytes = blocks * layout.block_bytes
     return MemoryPlan(

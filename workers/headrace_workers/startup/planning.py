@@ -14,12 +14,14 @@ from headrace_workers.checkpoint.quantize import MODES, Mode
 from headrace_workers.checkpoint.store import TensorStore
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
+from headrace_workers.images.interface import NoImages
 from headrace_workers.model import decoder
 from headrace_workers.model.families import FAMILIES
 from headrace_workers.model.interface import Blueprint
 from headrace_workers.model.survey import Estimate, Survey
 from headrace_workers.startup.hardware import Hardware
 from headrace_workers.startup.memory import MemoryPlan, plan_memory, require_fit
+from headrace_workers.startup.vision import TowerPlan, plan_tower
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ class StartupPlan:
     dtype: torch.dtype
     memory: MemoryPlan
     fp8_activations: bool
+    vision: TowerPlan | NoImages
 
 
 def read_blueprint(config: Config) -> Blueprint:
@@ -68,14 +71,15 @@ def make_plan(
     options: EngineOptions,
 ) -> StartupPlan:
     """Without `headers`, every tensor is taken to be present and unquantized."""
+    vision = plan_tower(checkpoint, headers, options)
     drafting, plan, objection = blueprint.with_draft_head, None, None
     if options.speculate and drafting and headers and drafting.draft_head in headers.tensors:
         try:
-            plan = _plan(checkpoint, headers, drafting, hardware, options)
+            plan = _plan(checkpoint, headers, drafting, vision, hardware, options)
             _require_room_beside_draft_head(plan, options)
         except StartupError as error:
             plan, objection = None, error
-    plan = plan or _plan(checkpoint, headers, blueprint, hardware, options)
+    plan = plan or _plan(checkpoint, headers, blueprint, vision, hardware, options)
     if objection:
         log.warning("Drafting by lookup alone. With the checkpoint's draft head: %s", objection)
     context = plan.memory.limits.max_total_tokens
@@ -102,6 +106,7 @@ def _plan(
     checkpoint: Checkpoint,
     headers: TensorStore | None,
     blueprint: Blueprint,
+    vision: TowerPlan | NoImages,
     hardware: Hardware,
     options: EngineOptions,
 ) -> StartupPlan:
@@ -125,12 +130,14 @@ def _plan(
         survey = surveyed(mode)
     dtype = choose_dtype(options.dtype, checkpoint.config, hardware)
 
-    on_demand = False
+    tower, on_demand = vision if isinstance(vision, TowerPlan) else None, False
     if not hardware.is_gpu:
-        dtype, on_demand = _economize(blueprint, survey, hardware, dtype, options)
+        dtype, on_demand = _economize(blueprint, survey, tower, hardware, dtype, options)
 
-    def replan(survey: Survey = survey, options: EngineOptions = options) -> MemoryPlan:
-        return plan_memory(blueprint, survey, hardware, dtype, options, on_demand)
+    def replan(
+        survey: Survey = survey, options: EngineOptions = options, tower: TowerPlan | None = tower
+    ) -> MemoryPlan:
+        return plan_memory(blueprint, survey, hardware, dtype, options, on_demand, tower)
 
     memory = replan()
 
@@ -142,13 +149,15 @@ def _plan(
         unset + "--max-total-tokens {context}": lambda: replan(options=shrunk),
         unset + lean_flags: lambda: replan(options=lean),
     }
+    if tower:
+        remedies["--language-model-only"] = lambda: replan(tower=None)
     if hardware.is_gpu and (mode or not survey.quantized_values):
         remedies["--quantize int8"] = lambda: replan(surveyed(MODES["int8"]))
         remedies["--quantize int4"] = lambda: replan(surveyed(MODES["int4"]))
         remedies[f"--quantize int4 {lean_flags}"] = lambda: replan(surveyed(MODES["int4"]), lean)
     require_fit(memory, hardware, remedies)
     in_fp8 = uses_fp8_activations(checkpoint, survey, hardware) and not options.weight_only
-    return StartupPlan(checkpoint, blueprint, mode, survey, hardware, dtype, memory, in_fp8)
+    return StartupPlan(checkpoint, blueprint, mode, survey, hardware, dtype, memory, in_fp8, vision)
 
 
 def uses_fp8_activations(checkpoint: Checkpoint, survey: Survey, hardware: Hardware) -> bool:
@@ -159,7 +168,12 @@ def uses_fp8_activations(checkpoint: Checkpoint, survey: Survey, hardware: Hardw
 
 
 def _economize(
-    blueprint: Blueprint, survey: Survey, cpu: Hardware, dtype: torch.dtype, options: EngineOptions
+    blueprint: Blueprint,
+    survey: Survey,
+    tower: TowerPlan | None,
+    cpu: Hardware,
+    dtype: torch.dtype,
+    options: EngineOptions,
 ) -> tuple[torch.dtype, bool]:
     """The dtype, and whether to read experts on demand: the fastest that fits, or the smallest."""
     dtypes = [dtype] if options.dtype else [dtype, torch.bfloat16]
@@ -167,7 +181,7 @@ def _economize(
     if survey.expert_values:
         choices += [(own, True) for own in dtypes]
     for own, on_demand in choices:
-        if plan_memory(blueprint, survey, cpu, own, options, on_demand).fits:
+        if plan_memory(blueprint, survey, cpu, own, options, on_demand, tower).fits:
             if own != dtype:
                 log.warning("float32 does not fit in memory, so using bfloat16, which is slower.")
             if on_demand:

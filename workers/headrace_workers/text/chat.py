@@ -11,7 +11,8 @@ from headrace_queue.jobs import Chat, Job
 from headrace_workers.errors import BadRequest
 from headrace_workers.text.answer import Thinking
 from headrace_workers.text.formats.base import Format
-from headrace_workers.text.profile import Profile
+from headrace_workers.text.images import ImageTexts
+from headrace_workers.text.profile import Profile, roles_with_image_parts
 from headrace_workers.text.vocabulary import Vocabulary
 
 
@@ -30,7 +31,9 @@ class ChatRenderer:
     profiles: Mapping[str, Profile]  # by the template's name
     default_values: Mapping[str, Any]
 
-    def __call__(self, chat: Chat, job: Job, find_header: bool = False) -> RenderedChat:
+    def __call__(
+        self, chat: Chat, job: Job, find_header: bool = False, images: ImageTexts | None = None
+    ) -> RenderedChat:
         tools = [] if chat.tool_choice == "none" else json.loads(chat.tools_json)
         profile = (tools and self.profiles.get("tool_use")) or self.profiles.get("default")
         if not profile:
@@ -48,10 +51,15 @@ class ChatRenderer:
             "tools": profile.shown_tools(tools),
         }
         given = json.loads(chat.messages_json)
+        if images:
+            given = images.marked(given)
         final_text, cut = given[-1]["content"], secrets.token_hex(8)
         if chat.continue_final_message:
             given[-1]["content"] += cut
         messages, values = self.vocabulary.disarm([profile.arrange(given, tools), values])
+        if images:
+            roles = roles_with_image_parts(profile, images.placeholder)
+            messages = images.in_parts(messages, roles)
 
         opens_answer = chat.add_generation_prompt and not chat.continue_final_message
         text = template.render(messages, job.created, values, opens_answer)
@@ -62,6 +70,8 @@ class ChatRenderer:
             with suppress(BadRequest):  # some templates insist on a generation prompt
                 history = template.render(messages, job.created, values, False)
                 header = text[len(history) :] if text.startswith(history) else ""
+        if images:
+            text = images.expanded(text)
 
         allowed = [chat.forced_tool] if chat.forced_tool else chat.allowed_tools
         functions = [tool["function"] for tool in tools]

@@ -1,5 +1,6 @@
 """From a job to the engine's request, refusing what this model cannot take."""
 
+import dataclasses
 import logging
 import threading
 from collections.abc import Iterable, Iterator
@@ -7,21 +8,34 @@ from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from headrace_queue.jobs import Chat, Detokenize, Job, Settings, Text, TokenIds, Tokenize, images_of
+from headrace_queue.jobs import (
+    Chat,
+    ChatWithImages,
+    Detokenize,
+    Job,
+    Settings,
+    Text,
+    TokenIds,
+    Tokenize,
+)
 from headrace_queue.messages import Tokens
 from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.engine.interface import Limits, Request, Sampling
 from headrace_workers.errors import BadRequest
+from headrace_workers.images.interface import NoImages
+from headrace_workers.images.reader import ImageReader
 from headrace_workers.text import echo
 from headrace_workers.text.chat import ChatRenderer
 from headrace_workers.text.constraint import TokenConstraint
 from headrace_workers.text.defaults import Defaults
 from headrace_workers.text.grammar import Grammars
+from headrace_workers.text.images import ImageTexts, place
 from headrace_workers.text.isolation import Isolated
 from headrace_workers.text.profile import profile_of
 from headrace_workers.text.prompts import PromptReader, ReadPrompt, guide_field, overflow_error
@@ -29,6 +43,9 @@ from headrace_workers.text.restrictions import restrictions_of
 from headrace_workers.text.template import find_templates
 from headrace_workers.text.transcript import Transcript
 from headrace_workers.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from headrace_workers.images.processors import Processor
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +88,7 @@ class Codec:
         render = ChatRenderer(self.vocabulary, self.profiles, self._defaults.template_values)
         self._reader = PromptReader(self.vocabulary, render, self.grammars)
         self._isolated: Isolated[ReadPrompt] | None = None
+        self._images: ImageReader | NoImages = NoImages()
         self._compiling: dict[str, threading.Lock] = {}
         self._readings = lru_cache(8)(lambda digest: _Reading())
         self._omissions: set[str] = set()
@@ -79,18 +97,24 @@ class Codec:
     def fingerprint(self) -> str:
         """Of all that decides a job's text, besides the weights."""
         vocabulary = self.vocabulary
-        deciding = (
+        deciding: tuple[object, ...] = (
             vocabulary.stored.description,
             vocabulary.named,
             sorted(vocabulary.end_tokens),
             {name: template.source for name, template in self.templates.items()},
             self._defaults,
         )
+        if isinstance(self._images, ImageReader):
+            deciding += (self._images.processor.settings,)
         return sha256(msgspec.json.encode(deciding, order="sorted")).hexdigest()[:16]
 
     def isolate(self) -> None:
         """From now on, prompts are read in a sandbox."""
         self._isolated = self._isolated or Isolated(self._reader)
+
+    def see(self, images: "Processor | NoImages") -> None:
+        """Whether the model takes images is known only once it has been planned."""
+        self._images = images if isinstance(images, NoImages) else ImageReader(images)
 
     def convert(self, job: Job, limits: Limits) -> Iterator[Tokens] | None:
         """The whole answer to a job that needs only the tokenizer."""
@@ -115,6 +139,12 @@ class Codec:
         prompt = self._truncated(read.ids, settings, limits)
         if not prompt:
             raise BadRequest("The prompt is empty. Give at least one token.", field)
+        if read.images and prompt is not read.ids:
+            raise BadRequest(
+                f"The prompt has {len(read.ids)} tokens, and one with images cannot be truncated. "
+                "Shorten it.",
+                "truncate_prompt_tokens",
+            )
         max_tokens = self._max_tokens(job, len(prompt), field, limits)
         check_ids(prompt, limits.vocab_size, field)
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
@@ -146,6 +176,7 @@ class Codec:
             cache_salt=job.cache_salt,
             header_tokens=read.header_tokens if prompt is read.ids else 0,
             prediction=read.prediction,
+            images=read.images,
         )
         return Prepared(request, Transcript(job, request, self.vocabulary, read), constraint)
 
@@ -199,17 +230,30 @@ class Codec:
             return read, self.grammars.compile(read.grammar.lark)
 
     def _read(self, job: Job, limits: Limits) -> ReadPrompt:
-        if images_of(job.prompt):
-            field = job.field_names.get("prompt", "prompt")
-            raise BadRequest("This model reads only text. Leave the images out.", field)
+        if not isinstance(job.prompt, ChatWithImages):
+            return self._read_text(job, limits)
+        if isinstance(self._images, NoImages):
+            raise BadRequest(
+                f"This model takes no images, because {self._images.reason}. Leave them out, or "
+                "use another model.",
+                job.field_names.get("prompt", "prompt"),
+                "images_not_supported",
+            )
+        processor, images = self._images.processor, self._images.read(job, limits)
+        expansions = [processor.expansion(image) for image in images]
+        texts = ImageTexts(processor.placeholder, processor.written, expansions)
+        read = self._read_text(replace(job, prompt=replace(job.prompt, images=[])), limits, texts)
+        return dataclasses.replace(read, images=place(images, read.ids, processor.token))
+
+    def _read_text(self, job: Job, limits: Limits, images: ImageTexts | None = None) -> ReadPrompt:
         if self._isolated is None:
-            return self._reader(job, limits)
+            return self._reader(job, limits, images)
         prompt, fields = job.prompt, [job.field_names.get("prompt", "prompt")]
         if isinstance(prompt, Chat) and prompt.tools_json != b"[]":
             fields.append("tools")
         if job.settings.guide or (isinstance(prompt, Chat) and prompt.schema_json):
             fields.append(guide_field(job))
-        return self._isolated.call(job.tenant, fields, job, limits)
+        return self._isolated.call(job.tenant, fields, job, limits, images)
 
     def _truncated(self, ids: list[int], settings: Settings, limits: Limits) -> list[int]:
         kept, total = settings.truncate_prompt, limits.max_total_tokens

@@ -97,6 +97,17 @@ def profile_of(template: ChatTemplate) -> Profile:
     return replace(profile, turns=turns, shows_broken_arguments=shows_broken_arguments)
 
 
+def roles_with_image_parts(profile: Profile, placeholder: str) -> list[str]:
+    """Those in whose turns the template writes its placeholder for an image."""
+    samples = {"user": ("user",), "tool": ("user", "call", "tool")}
+    image = [{"type": "image"}]
+    return [
+        role
+        for role, roles in samples.items()
+        if placeholder in _sample(profile, *roles, last_content=image)
+    ]
+
+
 def _candidates(template: ChatTemplate) -> Iterator[Profile]:
     for kind in FORMATS:
         if kind.recognises(template.source):
@@ -135,14 +146,17 @@ def _shows(profile: Profile, *roles: str) -> bool:
     return bool(re.search(".*".join(texts), _sample(profile, *roles), re.DOTALL))
 
 
-def _sample(profile: Profile, *roles: str, **variables: object) -> str:
+def _sample(profile: Profile, *roles: str, last_content: object = None, **variables: object) -> str:
     """The prompt for these turns, or "" if the template refuses them."""
     # A template for tools alone fails without any.
     for tools in (_TOOLS,) if "tool" in roles else ([], _TOOLS):
         messages = [_turn(role, index) for index, role in enumerate(roles)]
         with suppress(BadRequest):
             values = variables | {"tools": profile.shown_tools(tools)}
-            return profile.template.render(profile.arrange(messages, tools), 0, values)
+            turns = profile.arrange(messages, tools)
+            if last_content and turns[-1]["role"] == roles[-1]:
+                turns[-1]["content"] = last_content
+            return profile.template.render(turns, 0, values)
     return ""
 
 

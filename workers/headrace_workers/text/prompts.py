@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from headrace_queue.jobs import Chat, Guide, Job, Text, TokenIds
 from headrace_workers.engine.interface import Limits
 from headrace_workers.errors import BadRequest
+from headrace_workers.images.interface import PlacedImage
 from headrace_workers.text.answer import Expectation
 from headrace_workers.text.chat import ChatRenderer, RenderedChat
 from headrace_workers.text.formats.base import Format
 from headrace_workers.text.grammar import Grammar, Grammars
+from headrace_workers.text.images import ImageTexts
 from headrace_workers.text.vocabulary import Vocabulary
 
 MOST_TOKENS = 1 << 20  # of a text that is to be counted or truncated, and so may pass the context
@@ -23,6 +25,7 @@ class ReadPrompt:
     grammar: Grammar | None = None
     header_tokens: int = 0
     prediction: Sequence[int] = ()
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class PromptReader:
     render: ChatRenderer
     grammars: Grammars
 
-    def __call__(self, job: Job, limits: Limits) -> ReadPrompt:
+    def __call__(self, job: Job, limits: Limits, images: ImageTexts | None = None) -> ReadPrompt:
         prompt, vocabulary = job.prompt, self.vocabulary
         if isinstance(prompt, TokenIds):
             return ReadPrompt(prompt.ids, grammar=self._guided(job))
@@ -43,7 +46,7 @@ class PromptReader:
             return ReadPrompt(ids, grammar=self._guided(job))
 
         assert isinstance(prompt, Chat)
-        chat = self.render(prompt, job, find_header=limits.recurrent)
+        chat = self.render(prompt, job, limits.recurrent, images)
         self._check_size(chat.text, job, limits)
         ids = vocabulary.encode_rendered(chat.text)
         if prompt.add_special_tokens:

@@ -59,6 +59,10 @@ class GgufCheckpoint:
     def tokenizer(self) -> StoredTokenizer:
         return tokenizer_of(self._settings)
 
+    @property
+    def image_processor(self) -> Config:
+        return Config({}, self._settings.origin)
+
     @cached_property
     def generation_config(self) -> Config:
         stated = self._settings.values

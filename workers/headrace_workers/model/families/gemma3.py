@@ -38,6 +38,7 @@ def gemma3(wrapper: Config) -> ModelSpec:
         rope=gemma_rope(parts, FULL, parts.attention.heads.dim),
         scale=config.number("query_pre_attn_scalar", default=256) ** -0.5,
         cap=config.number("attn_logit_softcapping", default=None),
+        sees_whole_images=True,
     )
     sliding = replace(
         full,

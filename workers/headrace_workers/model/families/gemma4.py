@@ -103,6 +103,8 @@ def _attention(parts: Parts, kind: str, index: int) -> AttentionSpec:
         head_norm=replace(parts.norm, size=heads.dim),
         norms_values=True,
         values_from_keys=values_from_keys,
+        sees_whole_images=kind == SLIDING
+        and bool(config.values.get("use_bidirectional_attention")),
     )
 
 
@@ -128,4 +130,7 @@ def _layer_embeddings(parts: Parts) -> LayerEmbeddingsSpec | None:
     own_vocab = config.size("vocab_size_per_layer_input", default=262_144)
     if own_vocab < vocab:
         raise config.error(f'"vocab_size_per_layer_input" covers {own_vocab} of {vocab} tokens')
-    return LayerEmbeddingsSpec(own_vocab, parts.layers, size, parts.mlp.activation, parts.norm)
+    pad_token = config.get(int, "pad_token_id", default=0)
+    return LayerEmbeddingsSpec(
+        own_vocab, parts.layers, size, parts.mlp.activation, parts.norm, pad_token
+    )

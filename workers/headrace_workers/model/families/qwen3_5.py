@@ -27,11 +27,14 @@ def qwen3_5(wrapper: Config) -> ModelSpec:
 
 
 def qwen3_5_parts(wrapper: Config, mlp_width: int | None = None) -> Parts:
-    """For text, the three axes of its RoPE are equal, and so amount to plain positions."""
     parts = read_parts(
         text_config(wrapper), mlp_width=mlp_width, head_dim=256, rotary_share=0.25, context=32_768
     )
     parts.norm = replace(parts.norm, offset=1.0)
+    settings = parts.config.section("rope_parameters", "rope_scaling")
+    _, rows, columns = settings.get(tuple[int, int, int], "mrope_section", default=(11, 11, 10))
+    rope = replace(parts.attention.rope, axis_pairs=(rows, columns))
+    parts.attention = replace(parts.attention, rope=rope)
     return parts
 
 

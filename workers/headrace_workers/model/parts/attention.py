@@ -26,6 +26,7 @@ class AttentionSpec:
     scale: float | None = None  # of the scores, if not one over the root of the head's size
     cap: float | None = None  # as in `Scoring`
     sinks: bool = False
+    sees_whole_images: bool = False  # an image's tokens see its later ones too
     values_from_keys: bool = False  # they start as the keys do, before any norm or rotation
     shares_cache_of: int | None = None  # a layer whose keys and values this one uses
     norms_values: bool = False  # without a weight
@@ -73,7 +74,13 @@ class AttentionSpec:
             weights.linear(qkv),
             head_norms,
             self.rope.rotary(context, weights.device),
-            Scoring(self.scale or heads.dim**-0.5, self.window, self.cap, sinks),
+            Scoring(
+                self.scale or heads.dim**-0.5,
+                self.window,
+                self.cap,
+                sinks,
+                looks_ahead=self.sees_whole_images,
+            ),
             weights.linear(output),
         )
 

@@ -86,7 +86,7 @@ class Mtp:
         return self.output.logits(hidden)
 
     def _joined(self, before: torch.Tensor, inputs: StepInputs) -> Residual:
-        tokens = Residual(self.embedding.embed(inputs.token_ids)).normed(self.embedding_norm)
+        tokens = Residual(inputs.embedded(self.embedding.embed)).normed(self.embedding_norm)
         return Residual(
             self.join(torch.cat([tokens, Residual(before).normed(self.hidden_norm)], 1))
         )

@@ -7,6 +7,7 @@ import torch
 from headrace_kernels.elementwise.activation import Activation, activate
 from headrace_kernels.elementwise.norm import Norm, add_norm
 from headrace_kernels.gemm.embed import Table, embed
+from headrace_workers.model.interface import StepInputs
 from headrace_workers.model.linear import Linear, Projection, Weights
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Residual
@@ -19,6 +20,7 @@ class LayerEmbeddingsSpec:
     size: int  # of one layer's embedding
     activation: Activation
     norm: NormSpec  # of the model's width; its name is not used
+    pad_token: int  # which is looked up for an image's rows
 
     def load(self, weights: Weights, prefix: str) -> "LayerEmbeddings":
         total, width = self.layers * self.size, self.norm.size
@@ -48,9 +50,11 @@ class LayerEmbeddings:
     projection: Linear
     norm: Norm
 
-    def __call__(self, token_ids: torch.Tensor, embeddings: torch.Tensor) -> torch.Tensor:
+    def __call__(self, inputs: StepInputs, embeddings: torch.Tensor) -> torch.Tensor:
         """[rows, layers, size]"""
-        size = self.spec.size
+        size, token_ids = self.spec.size, inputs.token_ids
+        if inputs.images:
+            token_ids = token_ids.index_fill(0, inputs.images.rows, self.spec.pad_token)
         looked_up = embed(self.table, token_ids).view(-1, size)
         projected = self.projection(embeddings.to(self.table.dtype)).view(-1, size)
         both = add_norm(projected.float(), None, self.norm).add_(looked_up, alpha=size**0.5)

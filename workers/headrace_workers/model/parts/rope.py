@@ -22,6 +22,7 @@ class Rope:
     query_growth: tuple[float, int] | None = None  # (b, n): by 1 + b ln(1 + position // n)
     long_from: int | None = None  # longrope: the length from which a sequence uses the next
     long_frequencies: torch.Tensor | None = None
+    axis_pairs: tuple[int, int] = (0, 0)  # that follow an image's rows, and its columns
     _made: dict[tuple[int, torch.device], Rotary] = field(default_factory=dict, init=False)
 
     @property
@@ -46,7 +47,7 @@ class Rope:
         if self.query_growth:
             beta, period = self.query_growth
             query_scales = 1 + beta * (positions // period).log1p()
-        return Rotary(table, self.span or len(self.frequencies), query_scales)
+        return Rotary(table, self.span or len(self.frequencies), query_scales, self.axis_pairs)
 
 
 def read_rope(

@@ -84,7 +84,7 @@ _SPLITS_A_MODEL = (
 )
 _PREPARED = (
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
-    *("compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4", "mxfp4", "None"),
+    *("compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4", "mxfp4", "gguf", "None"),
 )
 # For each flag, the values that change nothing here.
 _NEEDLESS_VALUES = {
@@ -93,7 +93,7 @@ _NEEDLESS_VALUES = {
     **dict.fromkeys(("--dtype", "--device"), ("auto",)),
     **dict.fromkeys(("--tokenizer-mode", "--config-format"), ("auto", "hf")),
     "--max-model-len": ("auto", "-1"),
-    "--load-format": ("auto", "safetensors", "pt", "hf", "bitsandbytes"),
+    "--load-format": ("auto", "safetensors", "pt", "hf", "bitsandbytes", "gguf"),
     "--cpu-offload-gb": ("0",),
     "--scheduling-policy": ("fcfs",),
     "--model-impl": ("auto", "vllm"),

@@ -77,7 +77,9 @@ class Usage:
 
     def add_output(self, entry: Tokens) -> None:
         self.completion_tokens += len(entry.ids)
-        if entry.reasoning:
+        if entry.extras and entry.extras.reasoning_tokens is not None:
+            self.reasoning_tokens += entry.extras.reasoning_tokens
+        elif entry.reasoning:
             self.reasoning_tokens += len(entry.ids)
         if entry.extras and entry.extras.prediction:
             accepted, rejected = entry.extras.prediction

@@ -89,7 +89,10 @@ class GatewayFlags:
 class ModelFlags:
     revision: Annotated[str | None, _flag("A branch, tag or commit on the hub.")] = None
     quantize: Annotated[str | None, _flag("Quantize at load: int4, int8, nf4, fp4 or fp8.")] = None
-    weight_only: Annotated[bool, _flag("Keep 16-bit activations with FP8 checkpoints.")] = False
+    weight_only: Annotated[bool, _flag("Keep 16-bit activations with W8A8 checkpoints.")] = False
+    fp8_activations: Annotated[
+        bool, _flag("Use FP8 arithmetic for long prompts, with any quantized weights.")
+    ] = False
     speculate: Annotated[
         Literal["auto", "off"], _flag("Draft tokens ahead when that is faster. No text changes.")
     ] = "auto"

@@ -65,6 +65,7 @@ def engine_options(flags: ModelFlags) -> EngineOptions:
         dtype=flags.dtype,
         quantize=flags.quantize,
         weight_only=flags.weight_only,
+        fp8_activations=flags.fp8_activations,
         speculate=flags.speculate == "auto",
         max_total_tokens=flags.max_total_tokens,
         max_sequences=flags.max_sequences,

@@ -54,6 +54,7 @@ class Extras(Struct, omit_defaults=True):
     prompt_length: int = 0
     context_length: int = 0
     prediction: tuple[int, int] | None = None  # its tokens that appeared, and those that did not
+    reasoning_tokens: int | None = None  # among the entry's ids, if only some are
 
 
 class _Entry(Struct, array_like=True):

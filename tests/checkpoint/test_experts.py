@@ -207,7 +207,7 @@ def test_a_missing_expert_is_named(tmp_path):
 
 
 def test_a_cpu_that_cannot_hold_the_experts_reads_them_on_demand(monkeypatch, caplog):
-    options = {"cache_tokens": 64, "max_sequences": 1, "dtype": "float32"}
+    options = {"cache_tokens": 64, "max_sequences": 1, "dtype": "float32", "speculate": False}
     expected = generate(small_engine(MIXTURE, **options), [[5, 6, 7]], 8)
     memory = loading._plan(
         FolderCheckpoint(MIXTURE), EngineOptions("cpu", **options), Phases()

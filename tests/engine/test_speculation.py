@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from harness.cheap_worker import expected_tokens
-from headrace_queue.jobs import Guide, Job, Settings, TokenIds
+from headrace_queue.jobs import Chat, Guide, Job, Settings, TokenIds
 from headrace_workers.checkpoint.folder import FolderCheckpoint
+from headrace_workers.engine import speculation
 from headrace_workers.engine.interface import Request, Sampling
 from headrace_workers.engine.speculation import Speculator
+from headrace_workers.model.linear import Linear
 from headrace_workers.model.parts.draft_head import Mtp
 from headrace_workers.text.codec import Codec
 from tests.cache.audit import LAYOUTS, audited_engine
@@ -140,13 +142,14 @@ def test_the_draft_head_matches_its_reference(folder, device, dtype, monkeypatch
     expected = load_file(folder / "expected.safetensors")
     text = torch.cat([expected["input_ids"], expected["greedy_ids"]]).tolist()
     options = {"device": device, "dtype": dtype, "step_tokens": 20, "weight_only": True}
-    engine, seen = small_engine(folder, speculate=True, **options), []
+    monkeypatch.setattr(Linear, "rough", lambda self, mode: self)  # as on a CPU
+    engine, seen, logits = small_engine(folder, speculate=True, **options), [], Mtp.logits
 
-    def exact_logits(self, hidden):  # a GPU drafts with a rougher output head
-        seen.append(self.embedding.logits(hidden)[0].cpu())
-        return self.output.logits(hidden)
+    def watching(self, hidden):
+        seen.append(logits(self, hidden)[0].cpu())
+        return logits(self, hidden)
 
-    monkeypatch.setattr(Mtp, "logits", exact_logits)
+    monkeypatch.setattr(Mtp, "logits", watching)
     found = []
     with drafting(depth=1):
         for position in expected["logit_positions"].tolist():
@@ -187,6 +190,47 @@ def test_drafts_give_the_reference_s_text(folder, device, dtype):
         outputs = run(engine, *(replace(request, id=name) for name in "abc"))
     assert list(map(tokens_of, outputs)) == [greedy] * 3
     assert engine.load.accepted_tokens > 0
+
+
+@pytest.mark.parametrize("idle", [False, True], ids=["a step ahead", "held back"])
+def test_each_pass_of_the_head_reads_the_draft_before(idle, monkeypatch):
+    engine, passes, forward = small_engine(HYBRID, speculate=True), [], Mtp.forward
+    run(engine, Request("live", [5, 6], 1))  # so that idle steps are held back
+
+    def watching(self, before, inputs, cache):
+        hidden = forward(self, before, inputs, cache)
+        position = int(inputs.batches[0].positions[0])
+        passes.append((position, int(inputs.token_ids[0]), int(self.logits(hidden)[0].argmax())))
+        return hidden
+
+    monkeypatch.setattr(Mtp, "forward", watching)
+    monkeypatch.setattr(speculation, "_LEAST_CHANCE", 0)
+    monkeypatch.setattr(Speculator, "_search", lambda self, sequences: None)
+    with drafting(depth=3):
+        text = list(range(40, 70))
+        text += tokens_of(*run(engine, Request("one", text[:], 24, idle=idle)))
+    for step in (passes[:3], passes[3:6], passes[6:9]):
+        positions, read, drafted = zip(*step, strict=True)
+        assert positions == tuple(range(positions[0], positions[0] + 3))
+        assert read == (text[positions[0]], *drafted[:2])
+
+
+def test_a_draft_that_is_no_token_leaves_a_grammar_whole():
+    engine, codec = small_engine(TINY), codec_of(TINY)
+    job = Job("one", TokenIds([5]), Settings(guide=Guide("regex", "a+")), 0)
+    constraint = codec.prepare(job, job.id, engine.limits).constraint
+    [letter] = codec.vocabulary.encode("a", False)
+    constraint.masks([constraint], [[letter, codec.grammars.vocab_size, letter]])
+    assert constraint.advance(letter) is None
+
+
+def test_a_predicted_token_that_the_model_lacks_is_left_out():
+    codec, limits = codec_of(HYBRID), small_engine(HYBRID).limits
+    chat = Chat(b'[{"role": "user", "content": "a"}]', prediction="a<|image_pad|>b")
+    prepared = codec.prepare(
+        Job("one", chat, Settings(), 0), "one", replace(limits, vocab_size=512)
+    )
+    assert prepared.request.prediction == codec.vocabulary.encode("ab", False)
 
 
 def test_a_faulty_draft_head_is_left_out_with_a_warning(tmp_path, caplog):

@@ -15,7 +15,7 @@ from headrace_kernels.attention.rotate import (
     rotate_and_store_reference,
 )
 from headrace_kernels.elementwise.norm import Norm
-from headrace_kernels.elementwise.to_fp8 import FP8
+from headrace_kernels.elementwise.quantize_rows import FP8
 from tests.kernels.support import assert_close, needs_gpu
 
 
@@ -111,8 +111,14 @@ def test_three_axes_of_positions(device):
         check_rotating(Heads(2, 1, 256), torch.float16, [rotary], shift=shift)
 
 
-def check_rotating(heads, dtype, extras, kv_parts=2, shift=None):
-    batch = scattered_batch([(40, 1), (13, 21)], padding=2)
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(3, 1, 80), Heads(3, 1, 256)], ids=str)
+def test_many_rows_give_each_warp_several_heads(heads, device):
+    extras = Rotary(torch.randn(41, 16, 2), 16), random_norms(heads, torch.float16, value=True)
+    check_rotating(heads, torch.float16, extras, padding=250)
+
+
+def check_rotating(heads, dtype, extras, kv_parts=2, shift=None, padding=2):
+    batch = scattered_batch([(40, 1), (13, 21)], padding)
     batch = replace(batch, rotary_positions=None if shift is None else batch.positions + shift)
     qkv, real = random_qkv(batch, heads, dtype, kv_parts), batch.positions >= 0
     cache, expected_cache = (empty_cache(batch, heads, dtype) for _ in range(2))

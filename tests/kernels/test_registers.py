@@ -6,19 +6,21 @@ Local memory can cost several times the speed, and no test of the numbers would 
 from itertools import product
 
 import pytest
+import torch
 
 from headrace_kernels.attention.attend import MAX_SPLITS, decode_tiling, hopper_constants
 from headrace_kernels.attention.paged import Heads
+from headrace_kernels.elementwise.quantize_rows import Rounding
 from headrace_kernels.experts.route import Rule, route_constants
 from headrace_kernels.experts.tiling import (
     MmaTiling,
     Shape,
+    W8A8Tiling,
     WgmmaTiling,
     choose_tiling,
     every_tile_rows,
 )
-from headrace_kernels.gemm import gemm_fp8_hopper as fp8_hopper
-from headrace_kernels.gemm.fp8 import FP8_CAPABILITY
+from headrace_kernels.gemm import gemm_w8a8_hopper as w8a8_hopper
 from headrace_kernels.gemm.gemm import (
     DENSE_TILINGS,
     MANY_WAVES_TILING,
@@ -30,6 +32,7 @@ from headrace_kernels.gemm.gemm import (
 from headrace_kernels.gemm.gemm_hopper import constants_of, every_tiling
 from headrace_kernels.gemm.packing import bit_plane_constants
 from headrace_kernels.gemm.quantized import Kind
+from headrace_kernels.gemm.w8a8 import FP8_CAPABILITY
 from headrace_kernels.lora.lora import MAX_RANK, TILINGS, expand_constants, shrink_constants
 from headrace_kernels.recurrent.delta_net import decode_constants, state_constants
 from headrace_kernels.recurrent.state import DeltaHeads
@@ -40,7 +43,7 @@ from headrace_kernels.runtime.resources import resources_of
 TARGETS = {"sm_75": 75, "sm_80": 80, "sm_86": 86, "sm_89": 89, "sm_90a": 90, "sm_120": 120}
 ATTENTION = [Heads(32, 8, 64), Heads(32, 8, 128), Heads(24, 4, 256)]
 WIDE_ATTENTION = [Heads(32, 4, 512), Heads(20, 1, 576, latent=512)]
-ROTARY = {"ROTARY_PAIRS": 32, "SPAN": 32, "KV_PARTS": 2, "NORMS_VALUES": 1}
+ROTARY = {"ROTARY_PAIRS": 32, "SPAN": 32, "KV_PARTS": 2, "WARP_HEADS": 2, "NORMS_VALUES": 1}
 RULES = [
     Rule(512, 10, shared=True, gates_shared=True),
     Rule(256, 8, sigmoid=True, groups=8, top_groups=4, shared=True),
@@ -85,10 +88,23 @@ def gemms(capability):
     if capability >= 90:
         for tiling in (*DENSE_TILINGS, NARROW_TILING):
             yield {"DENSE": 1, "INPUTS": 5120} | tiling.constants
-    if capability >= FP8_CAPABILITY:
-        for rows, block in ((1, 0), (16, 128), (32, 128)):
-            tiling = packed_tiling(gpu, rows, 256, 4096, Kind.FP8)
-            yield {"FP8_BLOCK": block, "INPUTS": 4096} | tiling.constants
+    for rows, rounding in zip((1, 16, 32), roundings(capability), strict=False):
+        tiling = packed_tiling(gpu, rows, 256, 4096, Kind.FP8)
+        yield rounding | {"INPUTS": 4096} | tiling.constants
+
+
+def roundings(capability):
+    in_fp8 = [Rounding(), Rounding(block=128)] * (capability >= FP8_CAPABILITY)
+    return [rounding.constants for rounding in (Rounding(torch.int8), *in_fp8)]
+
+
+def w8a8_expert_gemms():
+    for rows, gated, kind in product((64, 128), (0, 1), (Kind.FP8, Kind.INT8)):
+        weights = packed(kind, 128 if kind is Kind.FP8 else 4096) | {
+            "INT8_CODES": kind is Kind.INT8
+        }
+        ends = {"GATED": gated, "FUNCTION": "SILU", "CLAMPED": 0, "EXPERT_M_TILES": 64}
+        yield weights | W8A8Tiling(rows).constants | ends
 
 
 def hopper_gemms():
@@ -134,8 +150,9 @@ def choices_of(name, capability):
             }
         ],
         "attend_decode": [
-            paged(heads) | {"WARPS": warps, "MAX_SPLITS": MAX_SPLITS}
+            paged(heads) | {"WARPS": warps, "MAX_SPLITS": MAX_SPLITS} | cache
             for heads in ATTENTION + WIDE_ATTENTION
+            for cache in ({}, {"FP8_CACHE": 1})
             for warps in {decode_tiling(n, 132, heads.dim)[0] for n in (1, 4096)}
         ],
         "attend_prefill": map(paged, ATTENTION + WIDE_ATTENTION),
@@ -149,31 +166,38 @@ def choices_of(name, capability):
         ],
         "delta_scan": [STATE],
         "delta_solve": [STATE],
-        "dequantize": [packed(kind) for kind in Kind if kind.bits in (4, 6, 8)],
+        "dequantize": [packed(kind) for kind in Kind if kind.bits in (4, 6, 8)]
+        + [packed(Kind.INT4) | {"FP8_OUT": 1}] * (capability >= FP8_CAPABILITY),
         "embed": [packed(Kind.AFFINE4)],
         "expert_gemm": expert_gemms(capability, MmaTiling),
         "expert_gemm_hopper": expert_gemms(capability, WgmmaTiling),
+        "expert_gemm_w8a8_hopper": w8a8_expert_gemms(),
         "gate": [{"SILU": 1, "NORM_DIM": 128}],
         "gather": [{}],
         "gather_pairs": [{"PARTS": 9, "ORDERED": 1, "WGMMA_ORDER": 1}],
         "gemm": gemms(capability),
-        "gemm_fp8_hopper": [
-            {"INPUTS": 4096}
-            | fp8_hopper.constants_of(fp8_hopper.choose_tiling(rows, 4096, 4096, 132))
-            for rows in (*fp8_hopper.BLOCK_ROWS, fp8_hopper.MAX_ROWS)
+        "gemm_w8a8_hopper": [
+            {"INPUTS": 4096, "INT8_CODES": in_int8}
+            | w8a8_hopper.constants_of(w8a8_hopper.choose_tiling(rows, 4096, 4096, 132))
+            for rows in (*w8a8_hopper.BLOCK_ROWS, w8a8_hopper.MAX_ROWS)
+            for in_int8 in (0, 1)
         ],
         "gemm_hopper": hopper_gemms(),
         "lora_expand": [expand_constants(*choice) for choice in LORA],
         "lora_shrink": [shrink_constants(*choice) for choice in LORA],
         "rotate_and_store": [paged(heads) | ROTARY for heads in ATTENTION[1:] + WIDE_ATTENTION],
         "route": [route_constants(rule, True, sorts) for rule in RULES for sorts in (0, 1)],
-        "to_fp8": [
-            {"WIDTH": 28672, "THREADS": 512, "LANE": 8, "FP8_BLOCK": block}
-            | {"ACTIVATES": 1, "FUNCTION": "SILU", "GATED": 1}
-            for block in (0, 128)
-            if capability >= FP8_CAPABILITY
+        "quantize_pairs": [
+            rounding | {"WIDTH": 2048, "PARTS": 9, "BY_TOKEN": 1}
+            for rounding in roundings(capability)
         ],
-        "sample": [{"VOCAB": 128256}],
+        "quantize_rows": [
+            {"WIDTH": 28672, "THREADS": 512, "LANE": 8, "ACTIVATES": 1, "FUNCTION": "SILU"}
+            | {"GATED": 1, **rounding}
+            for rounding in roundings(capability)
+        ],
+        "scale_sums": [{}],
+        "sample": [{"VOCAB": 128256, "RUN": 16}],
     }[name]
 
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace_gateway.generation import Usage
 from headrace_queue.messages import Tokens
 from headrace_workers.text.answer import Expectation
 from headrace_workers.text.answer_parser import AnswerParser
@@ -83,6 +84,13 @@ def test_every_format_has_a_family_to_test_it():
     assert {family.format for family in f.FAMILIES} == {kind.name for kind in (*FORMATS, Supplied)}
 
 
+def reasoning_tokens(entries):
+    usage = Usage()
+    for entry in entries:
+        usage.add_output(entry)
+    return usage.reasoning_tokens
+
+
 @each_family
 @settings(max_examples=30)
 @given(
@@ -121,6 +129,7 @@ def test_random_calls_parse_back_however_they_are_cut_and_resumed(
     said = gathered(entries)
     assert (said, said.finish) == (expected, "tool_calls")
     assert call_ids(entries) == call_ids([undisturbed])
+    assert reasoning_tokens(entries) == reasoning_tokens([undisturbed]) <= len(thought.encode())
 
 
 @each_family

@@ -79,6 +79,7 @@ class _Launch:
             counts=batch.counts,
             prefixes=batch.prefixes,
             rows=batch.rows,
+            positions=batch.positions,
             tables=batch.tables,
             blocks=batch.blocks,
             scale=self.scoring.scale,

@@ -15,6 +15,7 @@
 constexpr int HEAD_TILES_PER_KV = (GROUP_HEADS + 7) / 8;
 constexpr int HEAD_TILES = KV_HEADS * HEAD_TILES_PER_KV;
 constexpr int HEAD_LANES = 32 * WARPS / 8;  // the threads that merge one head
+constexpr int EARLY_TURNS = 2;  // whose blocks L2 fetches while the previous kernel runs
 constexpr int MERGED_AT_ONCE = WIDE ? 2 : 8;
 
 // A block's part of one row's context.
@@ -53,11 +54,17 @@ attend_decode(u16* out, const u16* queries, const Cached* cache, const Counts* c
     const int last = positions[row];
     const int first = prefix_partials ? prefixes->tokens()[row] : max(earliest, last - window + 1);
     const int* table = blocks + tables[row];
-    const int splits = min(share.max_splits, (last / BLOCK - first / BLOCK) / TEAMS + 1);
+    // After a shared prefix there is a merge to make anyway, and few keys seldom repay another.
+    const int least_turns = prefix_partials && first > 0 ? 4 : 1;
+    const int useful_splits = (last / BLOCK - first / BLOCK) / TEAMS / least_turns + 1;
+    const int splits = min(share.max_splits, useful_splits);
     if (row >= counts->decodes || split >= splits) return await_previous_kernel();
 
     int index = first / BLOCK + split * TEAMS + team;
     int block = table[min(index, last / BLOCK)];
+    const int early_turn = thread % (32 * TEAM), early = index + early_turn * splits * TEAMS;
+    if (early_turn < EARLY_TURNS && early <= last / BLOCK)
+      prefetch_block(cache, table[early], kv_head);
     await_previous_kernel();
 
     // A chunk past the head's end reads the last one again, and meets a query of zeros.
@@ -119,7 +126,7 @@ attend_decode(u16* out, const u16* queries, const Cached* cache, const Counts* c
       merged.add_all<TEAMS>(from_teams[0][head], TEAMS, 8 * PARTIAL, from_shared);
       if (prefix_partials && first > 0 && split == 0)
         merged.add_all<MERGED_AT_ONCE>(prefix_partials + index_of_head * prefix_splits * PARTIAL,
-                                       prefix_splits, PARTIAL, from_global);
+                                       used_splits(prefix_splits, counts), PARTIAL, from_global);
       if (splits == 1) merged.write_result(result, sinks, first_head + head);
       else merged.write_partial(first_split + split * 8 * PARTIAL);
     }

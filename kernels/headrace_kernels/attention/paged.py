@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace_kernels.elementwise.to_fp8 import FP8
+from headrace_kernels.elementwise.quantize_rows import FP8
 from headrace_kernels.runtime import require, round_up
 
 BLOCK_TOKENS = 16

@@ -11,6 +11,8 @@ from headrace_kernels.batch import Batch
 from headrace_kernels.elementwise.norm import Norm, normalize
 from headrace_kernels.runtime import ceil_div, require
 
+_FEW_ROWS = 256
+
 
 class Rotary(NamedTuple):
     """Value i of a head pairs with value i + span. Only the pairs in the table turn."""
@@ -54,11 +56,14 @@ def rotate_and_store(
     queries = qkv.new_empty(batch.rows, heads.queries, heads.padded_dim)
     rotary_positions = _rotary_positions(batch)
     axis_pairs = rotary.axis_pairs if rotary and rotary_positions.ndim == 2 else (0, 0)
+    # With many rows, a warp needs several heads to keep enough loads in flight.
+    warp_heads = ceil_div(512, max(heads.dim, 64)) if batch.rows > _FEW_ROWS else 1
     kernel = gpu.kernel(
         "rotate_and_store",
         qkv.dtype,
         **cache_constants(cache, heads, qkv.dtype),
         KV_PARTS=kv_parts,
+        WARP_HEADS=warp_heads,
         ROTARY_PAIRS=rotary.table.shape[1] if rotary else 0,
         SPAN=rotary.span if rotary else 0,
         AXIS_1_PAIRS=axis_pairs[0],
@@ -66,7 +71,7 @@ def rotate_and_store(
         NORMS_VALUES=bool(norms and norms.value),
     )
     kernel.launch(
-        (batch.rows, ceil_div(heads.queries + 2 * heads.kv, 8), 1),
+        (batch.rows, ceil_div(heads.queries + 2 * heads.kv, 8 * warp_heads), 1),
         256,
         queries=queries,
         cache=cache,

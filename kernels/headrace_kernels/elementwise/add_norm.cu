@@ -8,11 +8,11 @@
 // chooses LayerNorm over RMSNorm, and unless NORMS, `out` is the residual itself. A block holds one
 // row of WIDTH values in registers, as vectors of LANE. `update` and `bias` may be null.
 //
-// If FP8_BLOCK is defined, the result goes to `codes` and `scales` instead, as to_fp8.cuh
-// describes.
+// If SCALE_BLOCK is defined, the result goes to `codes` and `scales` instead, as
+// quantize_rows.cuh describes.
 #include "common.cuh"
-#ifdef FP8_BLOCK
-#include "to_fp8.cuh"
+#ifdef SCALE_BLOCK
+#include "quantize_rows.cuh"
 #endif
 
 constexpr int TURNS = (WIDTH + THREADS * LANE - 1) / (THREADS * LANE);
@@ -83,8 +83,8 @@ add_norm(u16* out, u8* codes, float* scales, float* residual, const u16* update,
       values[turn][i] = values[turn][i] * factor + to_float(biases[turn][i]);
     }
   });
-#ifdef FP8_BLOCK
-  store_as_fp8(codes, scales, scale_stride, values);
+#ifdef SCALE_BLOCK
+  store_quantized(codes, scales, scale_stride, values);
 #else
   each_vector([&](int turn, int column) {
     Vector<u16, LANE> result;

@@ -6,7 +6,11 @@ from typing import NamedTuple
 import torch
 
 from headrace_kernels import runtime
-from headrace_kernels.elementwise.to_fp8 import Fp8Rows, to_fp8_reference
+from headrace_kernels.elementwise.quantize_rows import (
+    QuantizedRows,
+    Rounding,
+    quantize_rows_reference,
+)
 from headrace_kernels.runtime import Gpu, require
 from headrace_kernels.runtime.kernel import Argument
 
@@ -42,16 +46,16 @@ def add_norm(residual: torch.Tensor, update: Update | None, norm: Norm | None) -
     return out
 
 
-def add_norm_to_fp8(
-    residual: torch.Tensor, update: Update | None, norm: Norm, block: int
-) -> Fp8Rows:
+def add_norm_quantized(
+    residual: torch.Tensor, update: Update | None, norm: Norm, rounding: Rounding
+) -> QuantizedRows:
     """The same, with the result quantized in the same pass."""
     gpu = runtime.gpu_of(residual)
     if gpu is None:
-        return to_fp8_reference(add_norm_reference(residual, update, norm), block)
-    out = Fp8Rows.empty(len(residual), residual.shape[1], block, residual.device)
+        return quantize_rows_reference(add_norm_reference(residual, update, norm), rounding)
+    out = QuantizedRows.empty(len(residual), residual.shape[1], rounding, residual.device)
     results: dict[str, Argument] = {"out": None, **out._asdict(), "scale_stride": len(out.codes)}
-    _launch(gpu, residual, update, norm, {"FP8_BLOCK": block}, **results)
+    _launch(gpu, residual, update, norm, rounding.constants, **results)
     return out
 
 

@@ -8,10 +8,12 @@ from torch.nn.functional import linear
 
 from headrace_kernels import runtime
 from headrace_kernels.elementwise.activation import Activation, activate_reference
+from headrace_kernels.elementwise.quantize_rows import Rounding, quantize_rows_reference
 from headrace_kernels.experts import tiling as tilings
+from headrace_kernels.experts import w8a8
 from headrace_kernels.experts.route import Router, Routing, route, route_reference
 from headrace_kernels.experts.stack import Projected, Run, Stack, Stacks
-from headrace_kernels.experts.tiling import Shape, Tiling, WgmmaTiling
+from headrace_kernels.experts.tiling import Shape, Tiling, W8A8Tiling, WgmmaTiling
 from headrace_kernels.gemm.quantized import as_dense
 from headrace_kernels.runtime import Gpu, ceil_div, require
 from headrace_kernels.runtime.kernel import Argument
@@ -38,6 +40,7 @@ class PackedExperts:
     stacks: Stacks
     router: Router
     gating: Gating
+    rounding: Rounding | None = None  # of the activations in large steps, on Hopper
     _tilings: dict[int, tuple[Tiling, Tiling]] = field(default_factory=dict)
 
     @property
@@ -58,7 +61,7 @@ class PackedExperts:
         first, second = self._tilings[tile_rows]
 
         routing = route(gpu, logits, positions, self.router, self.count, tile_rows)
-        if not _reads_tokens(gated, first):
+        if not _reads_tokens(gated, first) and not isinstance(first, W8A8Tiling):
             x = self._gather(gpu, x, routing, first)
         inner = x.new_empty(len(routing.pairs), down.inputs)
         parts = x.new_empty(rows, rule.parts, width)
@@ -70,6 +73,8 @@ class PackedExperts:
         """Compiling a tiling when a step first needs it would stall every stream."""
         for rows in tilings.every_tile_rows(gpu.is_hopper):
             first, second = (tilings.choose_tiling(rows, _shape(s), gpu) for s in self.stacks)
+            if self.rounding and gpu.is_hopper and rows >= w8a8.MIN_TILE_ROWS:
+                first = second = W8A8Tiling(rows)
             self._tilings[rows] = first, second
             for stack, tiling in zip(self.stacks, (first, second), strict=True):
                 gpu.compile_ahead(tiling.kernel, dtype, [self.constants(stack, tiling)])
@@ -79,6 +84,7 @@ class PackedExperts:
         return {
             **stack.constants,
             **tiling.constants,
+            **(self.rounding.constants if self.rounding and isinstance(tiling, W8A8Tiling) else {}),
             "EXPERT_M_TILES": stack.m_tiles,
             "PARTS": self.router.rule.parts,
             "GATED": is_gated,
@@ -119,15 +125,18 @@ class PackedExperts:
         routing: Routing,
         out: torch.Tensor,
     ) -> None:
-        operand: Argument = x
+        operands: dict[str, Argument] = {"x": x}
+        if self.rounding and isinstance(tiling, W8A8Tiling):
+            rows = w8a8.quantize_pairs(gpu, x, routing, self.rounding, stack is self.stacks.gated)
+            x, operands["x_scales"] = rows.codes.view(torch.int16), rows.scales
         if isinstance(tiling, WgmmaTiling):
-            axes = (64, 1, 64), (len(x), stack.inputs, tiling.rows), (stack.inputs // 64, 64, 1)
-            operand = tensor_map(x, axes, swizzled=True)
-        gpu.kernel(tiling.kernel, x.dtype, **self.constants(stack, tiling)).launch(
+            axes = (64, 1, 64), (len(x), x.shape[1], tiling.rows), (x.shape[1] // 64, 64, 1)
+            operands["x"] = tensor_map(x, axes, swizzled=True)
+        gpu.kernel(tiling.kernel, out.dtype, **self.constants(stack, tiling)).launch(
             (ceil_div(stack.m_tiles, tiling.block_m_tiles), len(routing.tiles), 1),
             tiling.threads,
             out=out,
-            x=operand,
+            **operands,
             codes=stack.codes,
             scales=stack.scales,
             bias=stack.bias,
@@ -159,15 +168,21 @@ class ReferenceExperts:
     count: int
     router: Router
     gating: Gating
+    rounding: Rounding | None = None
 
     def __call__(
         self, x: torch.Tensor, logits: torch.Tensor, positions: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         chosen, weights = route_reference(logits, self.router)
         parts = x.new_zeros(*chosen.shape, x.shape[1])
+        rule = self.router.rule
+        tile_rows = tilings.tile_rows(len(x), len(x) * rule.top / rule.experts, is_hopper=True)
+        rounding = self.rounding if tile_rows >= w8a8.MIN_TILE_ROWS else None
+        x = _rounded(x, rounding)
         for number in chosen[chosen < self.count].unique().tolist():
             run, (rows, slots) = self.expert(number), torch.where(chosen == number)
             inner = self._gate(_project(x[rows], run.gate), _project(x[rows], run.up))
+            inner = _rounded(inner, rounding)
             parts[rows, slots] = (_project(inner, run.down) * weights[rows, slots, None]).to(
                 x.dtype
             )
@@ -180,6 +195,10 @@ class ReferenceExperts:
         low = gate.float().clamp(max=limit)
         shifted = up.float().clamp(-limit, limit) + 1
         return (low * (CLAMPED_SLOPE * low).sigmoid() * shifted).to(up.dtype)
+
+
+def _rounded(x: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
+    return quantize_rows_reference(x, rounding).dense().to(x.dtype) if rounding else x
 
 
 def _project(x: torch.Tensor, projected: Projected) -> torch.Tensor:

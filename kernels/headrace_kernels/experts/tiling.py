@@ -73,6 +73,15 @@ class WgmmaTiling:
         }
 
 
+@dataclass(frozen=True)
+class W8A8Tiling(WgmmaTiling):
+    warpgroups: int = 2
+    depth: int = 1
+    resident: int = 2
+
+    kernel = "expert_gemm_w8a8_hopper"
+
+
 Tiling = MmaTiling | WgmmaTiling
 
 

@@ -7,9 +7,9 @@ import torch
 
 from headrace_kernels import runtime
 from headrace_kernels.gemm import gemm_hopper
-from headrace_kernels.gemm.fp8 import Fp8Matrix
 from headrace_kernels.gemm.packing import Packed
 from headrace_kernels.gemm.quantized import Kind
+from headrace_kernels.gemm.w8a8 import W8A8Matrix
 from headrace_kernels.runtime import Gpu, ceil_div, require
 from headrace_kernels.runtime.kernel import Kernel
 
@@ -67,7 +67,7 @@ def gemm(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.
     _require_operands(x, bias, out, weight.outputs, weight.inputs)
 
     if weight.order is not None:
-        x = _gather(gpu, x, weight.order)
+        x = gather(x, weight.order)
     constants = weight.constants | _out_constants(out)
     if gemm_hopper.suits(gpu, weight, rows, out):
         gemm_hopper.gemm_hopper(gpu, x, weight, constants, bias, out)
@@ -95,10 +95,10 @@ def dense_gemm(
     _launch(kernel, tiling, outputs // 16, x, weight, None, bias, out)
 
 
-def fp8_rows_gemm(
-    x: torch.Tensor, weight: Fp8Matrix, bias: torch.Tensor | None, out: torch.Tensor
+def w8a16_gemm(
+    x: torch.Tensor, weight: W8A8Matrix, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
-    """The same for a few rows, on the FP8 weights that `fp8_gemm` uses for many."""
+    """The same for a few rows, on the weights that `w8a8_gemm` uses for many."""
     gpu, (outputs, inputs) = runtime.gpu_of(x), weight.codes.shape
     if gpu is None:
         _torch_gemm(x, weight.dense().to(x.dtype), bias, out)
@@ -106,15 +106,22 @@ def fp8_rows_gemm(
     _require_operands(x, bias, out, outputs, inputs)
     tiling = packed_tiling(gpu, len(x), outputs // 16, inputs, Kind.FP8)
     constants = _out_constants(out) | tiling.constants
-    kernel = gpu.kernel("gemm", x.dtype, FP8_BLOCK=weight.block, INPUTS=inputs, **constants)
+    kernel = gpu.kernel("gemm", x.dtype, **weight.rounding.constants, INPUTS=inputs, **constants)
     _launch(kernel, tiling, outputs // 16, x, weight.codes, weight.scales, bias, out)
 
 
-def dequantize(gpu: Gpu, weight: Packed, dtype: torch.dtype) -> torch.Tensor:
-    dense = weight.codes.new_empty(16 * weight.m_tiles, weight.padded_inputs, dtype=dtype)
+def dequantize(
+    gpu: Gpu, weight: Packed, dtype: torch.dtype, fp8_scales: torch.Tensor | None = None
+) -> torch.Tensor:
+    """With `fp8_scales`, one for each padded output, the result is FP8 in those units."""
+    in_fp8 = {} if fp8_scales is None else {"FP8_OUT": True}
+    shape = 16 * weight.m_tiles, weight.padded_inputs
+    dense = weight.codes.new_empty(shape, dtype=torch.float8_e4m3fn if in_fp8 else dtype)
     grid = (ceil_div(weight.padded_inputs, 8 * 64), weight.m_tiles, 1)
-    kernel = gpu.kernel("dequantize", dtype, **weight.constants)
-    kernel.launch(grid, 256, dense=dense, codes=weight.codes, scales=weight.scales)
+    kernel = gpu.kernel("dequantize", dtype, **weight.constants, **in_fp8)
+    kernel.launch(
+        grid, 256, dense=dense, codes=weight.codes, scales=weight.scales, units=fp8_scales
+    )
     return dense[: weight.outputs]
 
 
@@ -210,7 +217,10 @@ def packed_tiling(gpu: Gpu, rows: int, m_tiles: int, inputs: int, kind: Kind) ->
     return Tiling(n_tiles, 2, min(warps, 12), 1) if wide else Tiling(n_tiles, 1, warps, 1)
 
 
-def _gather(gpu: Gpu, x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+def gather(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """The columns of x in a packed weight's order."""
+    gpu = runtime.gpu_of(x)
+    assert gpu
     out = x.new_empty(len(x), len(order))
     grid = (len(x), ceil_div(len(order), 1024), 1)
     kernel = gpu.kernel("gather", x.dtype)

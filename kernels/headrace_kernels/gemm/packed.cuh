@@ -11,7 +11,7 @@
 // Constants: KIND, INPUTS, GROUP (a multiple of 32), for a codebook its halves as TABLE, and
 // HALF_SCALES if every scale is exact as a half.
 #pragma once
-#include "common.cuh"
+#include "int8.cuh"
 
 enum Kind { INT4, INT8, CODEBOOK, FP8 };
 
@@ -29,21 +29,6 @@ __device__ inline void decode_int4(const u32* octet, u32 zero, u32 (&pairs)[4]) 
     } else {  // float16 has room to spare a shift: (1024 + 16 code) / 16 - (64 + zero)
       const u32 sixteenfold = and_or(octet[0] >> 4 * (i - 1), BOTH * 0xf0, BASE);
       pairs[i] = fma_pair(sixteenfold, BOTH * 0x2c00, zero * (BOTH * 16) + BOTH * 0xd400);
-    }
-  }
-}
-
-__device__ inline void decode_int8(const u32* octet, u32 zero, u32 (&pairs)[4]) {
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const u32 word = octet[i / 2], byte = i % 2;
-    if (BF16) {  // eight bits do not fit its mantissa, so go through 2^23 in float32
-      const u32 base = 0x4b000000;
-      const float offset = __uint_as_float(base | zero);
-      pairs[i] = to_pair(__uint_as_float(pick_bytes(word, base, 0x7440 + byte)) - offset,
-                         __uint_as_float(pick_bytes(word, base, 0x7442 + byte)) - offset);
-    } else {
-      const u32 biased = pick_bytes(word, BASE, 0x5250 + byte * 0x0101);
-      pairs[i] = fma_pair(biased, ONES, zero * BOTH + (BASE | SIGNS));
     }
   }
 }

@@ -60,6 +60,12 @@ class Quantized:
     def shape(self) -> torch.Size:
         return self.codes.shape
 
+    @property
+    def is_symmetric_int8(self) -> bool:
+        """With one scale for each output, as integer tensor cores need."""
+        is_int8 = self.kind is Kind.INT8 and self.scales.shape[1] == 1
+        return is_int8 and bool((self.zeros == 128).all())
+
     def dense(self) -> torch.Tensor:
         """The matrix in float32."""
         if self.kind is Kind.FP8:

@@ -5,8 +5,8 @@
 #pragma once
 #if defined(DENSE)
 #include "dense.cuh"
-#elif defined(FP8_BLOCK)
-#include "fp8_rows.cuh"
+#elif defined(SCALE_BLOCK)
+#include "w8a8_rows.cuh"
 #elif defined(FP4_GROUP)
 #include "fp4.cuh"
 #elif defined(CODE_BITS)
@@ -16,7 +16,7 @@
 #endif
 
 // Lane (g, t) has the octets that start at input LANE_STRIDE * t + CHUNK_STRIDE * chunk of a tile.
-#ifdef FP8_BLOCK
+#ifdef SCALE_BLOCK
 constexpr int LANE_STRIDE = 16, CHUNK_STRIDE = 8;
 #else
 constexpr int LANE_STRIDE = 8, CHUNK_STRIDE = 32;

@@ -153,7 +153,8 @@ delta_decode(u16* out, const u16* qkv, int qkv_stride, const u16* gates, const f
     const float rate = decay_rates[head], bias = decay_biases[head];
     await_previous_kernel();
 
-    const u16* own_gates = gates + i64(run.first_row + min(thread, run.rows - 1)) * 2 * HEADS + head;
+    const int gated_row = run.first_row + min(thread, run.rows - 1);
+    const u16* own_gates = gates + i64(gated_row) * 2 * HEADS + head;
     const u16 decay_logit = own_gates[0], beta_logit = own_gates[HEADS];
     convolution.finish(mixed, state, qkv + i64(run.first_row) * qkv_stride, qkv_stride, head,
                        position, run.rows);

@@ -93,14 +93,15 @@ __device__ inline u64 wgmma_descriptor(const void* start, int down, int across =
   return low | u64(down / 16 | 1 << 30) << 32;
 }
 
-#define SUMS_8(s, j) \
-  "+f"(s[j][0]), "+f"(s[j][1]), "+f"(s[j][2]), "+f"(s[j][3]), \
-  "+f"(s[j + 1][0]), "+f"(s[j + 1][1]), "+f"(s[j + 1][2]), "+f"(s[j + 1][3])
-#define SUMS_16(s, j) SUMS_8(s, j), SUMS_8(s, j + 2)
-#define SUMS_32(s, j) SUMS_16(s, j), SUMS_16(s, j + 4)
-#define SUMS_64(s, j) SUMS_32(s, j), SUMS_32(s, j + 8)
-#define SUMS_24(s, j) SUMS_16(s, j), SUMS_8(s, j + 4)
-#define SUMS_128(s, j) SUMS_64(s, j), SUMS_64(s, j + 16)
+// `c` is the constraint: "+f", or for integer sums "+r".
+#define SUMS_8(c, s, j) \
+  c(s[j][0]), c(s[j][1]), c(s[j][2]), c(s[j][3]), \
+  c(s[j + 1][0]), c(s[j + 1][1]), c(s[j + 1][2]), c(s[j + 1][3])
+#define SUMS_16(c, s, j) SUMS_8(c, s, j), SUMS_8(c, s, j + 2)
+#define SUMS_32(c, s, j) SUMS_16(c, s, j), SUMS_16(c, s, j + 4)
+#define SUMS_64(c, s, j) SUMS_32(c, s, j), SUMS_32(c, s, j + 8)
+#define SUMS_24(c, s, j) SUMS_16(c, s, j), SUMS_8(c, s, j + 4)
+#define SUMS_128(c, s, j) SUMS_64(c, s, j), SUMS_64(c, s, j + 16)
 #define TEN_NAMES(n) \
   ", %" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4," \
   " %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9"
@@ -125,7 +126,7 @@ __device__ inline u64 wgmma_descriptor(const void* start, int down, int across =
     asm volatile("{.reg .pred p; setp.ne.u32 p, " adds ", 0;" \
                  " wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." HALF "." HALF \
                  " {" NAMES_##count "}, " inputs ";}" \
-                 : SUMS_##count(sums, 0) \
+                 : SUMS_##count("+f", sums, 0) \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED), "r"(add)); \
   }
 WGMMA(16, 8, "{%8, %9, %10, %11}, %12, p, 1, 1, %13", "%14")
@@ -141,24 +142,40 @@ WGMMA(256, 128, "{%128, %129, %130, %131}, %132, p, 1, 1, %133", "%134")
     asm volatile("{.reg .pred p; setp.ne.u32 p, " adds ", 0;" \
                  " wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." HALF "." HALF \
                  " {" NAMES_##count "}, " inputs ", p, 1, 1, 0, 0;}" \
-                 : SUMS_##count(sums, 0) \
+                 : SUMS_##count("+f", sums, 0) \
                  : "l"(a), "l"(b), "r"(add)); \
   }
 SHARED_WGMMA(48, 24, "%24, %25", "%26")
 SHARED_WGMMA(128, 64, "%64, %65", "%66")
 
-// sums[64 x n] += a[64 x 32] * b[32 x n], with both in shared memory as e4m3.
-#define FP8_WGMMA(n, count, inputs) \
-  __device__ inline void wgmma_fp8(float (&sums)[n / 8][4], u64 a, u64 b) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3" \
-                 " {" NAMES_##count "}, " inputs ", 1, 1, 1;" \
-                 : SUMS_##count(sums, 0) \
+// sums[64 x n] += a[64 x 32] * b[32 x n] in 8 bits: e4m3 for float sums, and int8 for integer ones.
+// `a` is in shared memory, or in registers as (g, 4t), (g + 8, 4t), (g, 4t + 16), (g + 8, 4t + 16).
+#define BYTE_WGMMA(Sum, c, types, ending, n, count, shared_inputs, register_inputs) \
+  __device__ inline void wgmma_bytes(Sum (&sums)[n / 8][4], u64 a, u64 b) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32." types \
+                 " {" NAMES_##count "}, " shared_inputs ending \
+                 : SUMS_##count(c, sums, 0) \
                  : "l"(a), "l"(b)); \
+  } \
+  __device__ inline void wgmma_bytes(Sum (&sums)[n / 8][4], const u32 (&a)[4], u64 b) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32." types \
+                 " {" NAMES_##count "}, " register_inputs ending \
+                 : SUMS_##count(c, sums, 0) \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
   }
-FP8_WGMMA(16, 8, "%8, %9")
-FP8_WGMMA(32, 16, "%16, %17")
-FP8_WGMMA(64, 32, "%32, %33")
-FP8_WGMMA(128, 64, "%64, %65")
+#define BYTE_WGMMAS(n, count, shared_inputs, register_inputs) \
+  BYTE_WGMMA(float, "+f", "f32.e4m3.e4m3", ", 1, 1, 1;", n, count, shared_inputs, register_inputs) \
+  BYTE_WGMMA(int, "+r", "s32.s8.s8", ", 1;", n, count, shared_inputs, register_inputs)
+BYTE_WGMMAS(16, 8, "%8, %9", "{%8, %9, %10, %11}, %12")
+BYTE_WGMMAS(32, 16, "%16, %17", "{%16, %17, %18, %19}, %20")
+BYTE_WGMMAS(64, 32, "%32, %33", "{%32, %33, %34, %35}, %36")
+BYTE_WGMMAS(128, 64, "%64, %65", "{%64, %65, %66, %67}, %68")
+
+#if INT8_CODES
+using ByteSum = int;
+#else
+using ByteSum = float;
+#endif
 
 // Moves registers between warpgroups, each of which is left with COUNT a thread.
 template <int COUNT>
@@ -184,8 +201,8 @@ __device__ inline void fence_registers(float (&values)[N][4]) {
   UNROLL for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+f"(values[i / 4][i % 4])::"memory");
 }
 
-template <int N>
-__device__ inline void fence_registers(u32 (&values)[N][4]) {
+template <class Word, int N>
+__device__ inline void fence_registers(Word (&values)[N][4]) {
   UNROLL for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(values[i / 4][i % 4])::"memory");
 }
 

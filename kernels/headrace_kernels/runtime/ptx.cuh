@@ -158,6 +158,13 @@ __device__ inline uint4 load_streaming(const uint4* source) {
   return v;
 }
 
+// Has L2 fetch a multiple of 16 bytes, from sm_90. That is harmless while they are being written.
+__device__ inline void prefetch(const void* source, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#endif
+}
+
 // Loads what another block of this launch wrote, past the L1 cache.
 __device__ inline void load_fresh(float (&pair)[2], const float* source) {
   asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];"

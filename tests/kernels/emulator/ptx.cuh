@@ -34,6 +34,8 @@ static u32 fma_pair(u32 a, u32 b, u32 c) {
   return to_pair(one(0), one(1));
 }
 
+static void prefetch(const void*, int) {}
+
 static u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 
 static u32 pick_bytes(u32 low, u32 high, u32 selector) {

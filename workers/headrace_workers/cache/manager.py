@@ -9,6 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, chain, takewhile, zip_longest
 from typing import NamedTuple
 
 from headrace_workers.cache.layout import CacheLayout, first_visible_block, window_blocks
@@ -46,6 +47,10 @@ class Allocation:
         return sum(len(table) - table.count(FREED) for table in self.tables)
 
 
+def _run_length(before: int, is_cached: bool) -> int:
+    return before + 1 if is_cached else 0
+
+
 class CacheManager:
     """Its copies must run in order, after every earlier step and before the next."""
 
@@ -70,14 +75,13 @@ class CacheManager:
 
     def find(self, prefixes: Prefixes, limit: int) -> Hit:
         """The longest cached prefix of at most `limit` tokens."""
-        runs = self._cached_runs(prefixes, limit // BLOCK_TOKENS)
+        end, runs = self._cached_runs(prefixes, limit // BLOCK_TOKENS)
 
         def is_paged_in(position: int) -> bool:
-            end = position // BLOCK_TOKENS
-            pairs = zip(self.layout.windows, runs[end], strict=True)
-            return all(end - run <= first_visible_block(window, position) for window, run in pairs)
+            index = position // BLOCK_TOKENS
+            return all(index - run[index] <= first_visible_block(w, position) for w, run in runs)
 
-        boundaries = range((len(runs) - 1) * BLOCK_TOKENS, -1, -BLOCK_TOKENS)
+        boundaries = range(end * BLOCK_TOKENS, -1, -BLOCK_TOKENS)
         paged_tokens = next(filter(is_paged_in, boundaries))
         if not self.layout.state_blocks:
             return Hit(paged_tokens, paged_tokens)
@@ -193,26 +197,23 @@ class CacheManager:
         for name in reversed(allocation.snapshots):
             self._pool.refresh(name)
         paged, gone = allocation.tables[: len(self.layout.windows)], {FREED, *private}
-        last_first = reversed(range(max(map(len, paged), default=0)))
-        blocks = (table[index] for index in last_first for table in paged if index < len(table))
-        self._pool.release(block for block in blocks if block not in gone)
+        blocks = list(chain.from_iterable(zip_longest(*reversed(paged), fillvalue=FREED)))
+        self._pool.release([block for block in reversed(blocks) if block not in gone])
 
-    def _cached_runs(self, prefixes: Prefixes, blocks: int) -> list[list[int]]:
-        """Entry n says, for each group, how many blocks in a row are cached just before block n.
-
-        The list ends at the first block that a group without a window lacks.
-        """
-        windows = self.layout.windows
-        runs = [[0] * len(windows)]
-        for index in range(blocks):
-            found = [
-                run + 1 if prefixes.block_name(index, group) in self._pool else 0
-                for group, run in enumerate(runs[-1])
-            ]
-            if any(not run and not window for run, window in zip(found, windows, strict=True)):
-                break
-            runs.append(found)
-        return runs
+    def _cached_runs(
+        self, prefixes: Prefixes, blocks: int
+    ) -> tuple[int, list[tuple[int, list[int]]]]:
+        """How many of the first blocks every group without a window has. Then for each of the
+        others its window, and a list of how many blocks in a row are cached just before each."""
+        windows, is_cached, runs = self.layout.windows, self._pool.__contains__, []
+        for group, window in enumerate(windows):
+            if not window:
+                blocks = len(list(takewhile(is_cached, prefixes.block_names(0, blocks, group))))
+        for group, window in enumerate(windows):
+            if window:
+                found = map(is_cached, prefixes.block_names(0, blocks, group))
+                runs.append((window, list(accumulate(found, _run_length, initial=0))))
+        return blocks, runs
 
     def _snapshot_positions(
         self, prefixes: Prefixes, boundaries: Iterable[int], limit: int
@@ -225,7 +226,7 @@ class CacheManager:
 
     def _hit_table(self, prefixes: Prefixes, hit: Hit, group: int) -> "array[int]":
         first = first_visible_block(self.layout.windows[group], hit.tokens)
-        names = (prefixes.block_name(i, group) for i in range(first, hit.tokens // BLOCK_TOKENS))
+        names = prefixes.block_names(first, hit.tokens // BLOCK_TOKENS, group)
         return array("i", [FREED] * first + [self._pool.block_named(name) for name in names])
 
     def _missing(self, tables: "Sequence[array[int]]", computed: int, wanted: int) -> list[int]:

@@ -1,9 +1,10 @@
 """The names under which a sequence's prefixes are cached."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
-from typing import NamedTuple
+from itertools import repeat
+from typing import NamedTuple, cast
 
 from headrace_workers.cache.specs import BLOCK_TOKENS
 
@@ -40,6 +41,11 @@ class Prefixes:
 
     def block_name(self, index: int, group: int) -> BlockName:
         return BlockName(self.digest(index + 1), group)
+
+    def block_names(self, first: int, end: int, group: int) -> Iterator[BlockName]:
+        """Plain tuples, which equal the names and are several times quicker to make."""
+        self.digest(end)
+        return cast(Iterator[BlockName], zip(self._digests[first + 1 : end + 1], repeat(group)))
 
     def snapshot_name(self, position: int) -> SnapshotName:
         blocks = position // BLOCK_TOKENS

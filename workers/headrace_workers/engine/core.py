@@ -47,7 +47,8 @@ class BatchingEngine:
 
     def _check(self, request: Request) -> None:
         limits = self.limits
-        tokens = (*request.prompt, *request.generated, *request.sampling.logit_bias)
+        tokens = (*request.prompt, *request.generated, *request.prediction)
+        tokens += tuple(request.sampling.logit_bias)
         if request.id in self._scheduler:
             raise ValueError(f"request {request.id} is already running")
         if not request.prompt:

@@ -12,6 +12,7 @@ from headrace_workers.engine.graphs import Graphs, padded_shape
 from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.plan import DECODE_ROWS, Admission, Chunk
 from headrace_workers.engine.sampler import Sampler
+from headrace_workers.engine.speculation import MAX_DRAFTING_ROWS
 from headrace_workers.engine.staging import Staging
 from headrace_workers.engine.transfer import upload
 from headrace_workers.model.interface import DraftHead, LayerCache, StepInputs
@@ -62,7 +63,9 @@ class HeadDrafter:
     ) -> None:
         self._head, self._cache, self._sampler, self._graphs = head, cache, sampler, graphs
         self._slots, pool = limits.max_sequences, cache.pool
-        most = min(self._slots, limits.decode_rows - 1)
+        most = min(
+            self._slots, min(limits.decode_rows, MAX_DRAFTING_ROWS) // 2
+        )  # each has two rows
         sizes = DECODE_ROWS[: sum(size < most for size in DECODE_ROWS) + 1]
         self.shapes = [StepShape(size, size, has_prefill=False) for size in sizes]
         rows = max(most, sizes[-1])
@@ -85,7 +88,7 @@ class HeadDrafter:
         """Once the step has drawn."""
         slots = array("i", [chunk.slot for chunk in chunks])
         firsts = [end - 1 - chunk.drafts for chunk, end in zip(chunks, ends, strict=True)]
-        lags = [chunk.slot if chunk.drafts else self._slots for chunk in chunks]
+        lags = [chunk.slot if chunk.drafts else self._sampler.no_lag for chunk in chunks]
         targets, rows, lagging = upload(slots + array("i", firsts + lags), hidden.device).chunk(3)
         rows = rows + self._sampler.accepted.index_select(0, lagging)
         self._kept[targets] = hidden.index_select(0, rows)

@@ -148,6 +148,7 @@ class EngineOptions:
     step_tokens: int | None = None
     cache_tokens: int | None = None
     weight_only: bool = False  # activations stay in 16 bits, whatever the checkpoint declares
+    fp8_activations: bool = False  # for any quantized weights
     gpu_memory_share: float | None = None  # of a GPU's whole memory, the most to plan for
     speculate: bool = True
     fp8_cache: bool = False

@@ -84,9 +84,7 @@ class ModelRunner:
 
         step, started = Arrangement.of(plan.chunks, self._layout), Mark(device)
         drafting = [chunk for chunk in step.decodes if chunk.drafts]
-        for drafter in self._drafters if drafting else ():
-            drafter.draft(drafting)
-        drafts = PendingDrafts(drafting, self._sampler) if drafting else dict[int, list[int]]
+        drafts = self._draft(drafting) if drafting else None
         hidden, ends = self._run(step)
         chunks = step.chunks
         after_draw = partial(head.keep, hidden, chunks, ends) if head else None
@@ -101,6 +99,12 @@ class ModelRunner:
             drafts,
             after_draw,
         )
+
+    def _draft(self, chunks: list[Chunk]) -> PendingDrafts:
+        self._sampler.start_runs(chunks)
+        for drafter in self._drafters:
+            drafter.draft(chunks)
+        return PendingDrafts(chunks, self._sampler)
 
     def _run(self, step: Arrangement) -> tuple[torch.Tensor, list[int]]:
         """The hidden states, and where each chunk's end among them."""

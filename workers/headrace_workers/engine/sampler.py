@@ -14,6 +14,7 @@ from headrace_workers.engine.plan import Admission, Chunk, Masks
 from headrace_workers.engine.transfer import upload
 
 _COLDEST = 1e-5  # any lower temperature is greedy
+_POSITION, _MASK_START, _MASK_WORDS, _ROW, _ROWS, _LAGS = range(6)  # the first words of a `Draw`
 
 
 class Sampler:
@@ -24,7 +25,7 @@ class Sampler:
         places = torch.arange(vocab + slots * self._run, dtype=torch.int32, device=device)
         self.token_ids = places % vocab
         self.runs = self.token_ids[vocab:].view(slots, self._run)
-        self.accepted = places.new_zeros(slots + 1)  # the last stays zero
+        self.accepted, self.no_lag = places.new_zeros(slots + 1), slots  # that entry stays zero
         self._state = SamplerState(
             self.runs,
             self.accepted,
@@ -72,17 +73,25 @@ class Sampler:
             self._state.biases[slot].zero_().index_add_(0, ids, values)
 
     def places_of(self, rows: Sequence[Row]) -> "array[int]":
-        """Where the tokens of decodes lie in `token_ids`."""
+        """Where the tokens of decodes lie in `token_ids`. Drafts follow their token there."""
         first, run = self._vocab, self._run
         places = [
-            chunk.tokens[0] if chunk.tokens and not drafts else first + chunk.slot * run + drafts
-            for chunk, drafts in rows
+            chunk.tokens[0] if chunk.tokens and not chunk.drafts else first + chunk.slot * run + row
+            for chunk, row in rows
         ]
         return array("i", places)
 
+    def start_runs(self, chunks: Sequence[Chunk]) -> None:
+        """For decodes with drafts. A token that the host knows may not have been drawn here."""
+        known = [chunk for chunk in chunks if chunk.tokens]
+        if known:
+            words = array("i", [c.slot for c in known] + [c.tokens[0] for c in known])
+            slots, tokens = upload(words, self._device).chunk(2)
+            self.runs[slots, 0] = tokens
+
     def lag_index(self, chunk: Chunk) -> int:
         """Where `accepted` says how far the chunk's true positions lie beyond those planned."""
-        return chunk.slot if chunk.slack else len(self._draws)
+        return chunk.slot if chunk.slack else self.no_lag
 
     def draw(self, logits: torch.Tensor, chunks: Sequence[Chunk], masks: Masks) -> torch.Tensor:
         """A token for each of the chunks' draws, or REJECTED."""
@@ -94,7 +103,10 @@ class Sampler:
             for row in range(1 + chunk.drafts):
                 draw = self._draw_at(chunk, row)
                 if first_mask is not None:
-                    draw[1], draw[2] = (first_mask + row) * mask_words, mask_words
+                    draw[_MASK_START], draw[_MASK_WORDS] = (
+                        (first_mask + row) * mask_words,
+                        mask_words,
+                    )
                 draws += draw
         words = upload(draws + masks.words, self._device)
         return sample(logits, words[: len(draws)], self._state, words[len(draws) :])
@@ -111,8 +123,8 @@ class Sampler:
         sample_drafts(logits, draws, self._state)
 
     def _draw_at(self, chunk: Chunk, row: int) -> "array[int]":
-        """The slot's `Draw`, with its first six fields set, and no mask."""
+        """The slot's own packed `Draw`, changed in place, since hundreds are needed a step."""
         draw = self._draws[chunk.slot]
-        draw[0], draw[1], draw[2] = chunk.end - chunk.drafts + row, 0, 0
-        draw[3], draw[4], draw[5] = row, 1 + chunk.drafts, chunk.slack > 0
+        draw[_POSITION], draw[_MASK_WORDS] = chunk.end - chunk.drafts + row, 0
+        draw[_ROW], draw[_ROWS], draw[_LAGS] = row, 1 + chunk.drafts, chunk.slack > 0
         return draw

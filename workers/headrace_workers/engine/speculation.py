@@ -6,12 +6,14 @@ question is which choice makes the most tokens a second.
 
 from array import array
 from collections.abc import Sequence as Each
+from operator import le
 from typing import NamedTuple
 
 from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.plan import DECODE_ROWS, Chunk
 from headrace_workers.engine.sequence import Acceptance, Sequence
 
+MAX_DRAFTING_ROWS = 256
 _MAX_HEAD_DRAFTS = 7
 _LEAST_CHANCE = 0.1  # a draft that is less likely does not repay even a row that seems free
 _LEAST_GAIN = 1.02  # times are no more exact than this
@@ -34,10 +36,15 @@ class _Offer(NamedTuple):
 
 
 class _Work(NamedTuple):
-    """What drafts add to a step."""
+    """A step's size, coarsely enough that few kinds of step need timing."""
 
-    rows: int  # in all, as padded
+    rows: int  # as padded
+    drafts: int  # their number's bit length, since even a row that would be padding has a cost
     passes: int  # of the draft head
+
+    @classmethod
+    def of(cls, decodes: int, drafts: int = 0, passes: int = 0) -> "_Work":
+        return cls(_padded(decodes + drafts), drafts.bit_length(), passes)
 
 
 class _StepTimes:
@@ -54,9 +61,7 @@ class _StepTimes:
 
     def expect(self, work: _Work) -> float:
         return self.seconds.get(work) or max(
-            seconds
-            for less, seconds in self.seconds.items()
-            if less.rows <= work.rows and less.passes <= work.passes
+            seconds for less, seconds in self.seconds.items() if all(map(le, less, work))
         )
 
 
@@ -72,7 +77,7 @@ class Speculator:
         self, sequences: Each[Sequence], chunks: Each[Chunk], budget: int
     ) -> list[Proposal]:
         """For a step of decodes that are planned already, and that may grow to `budget` rows."""
-        budget = min(budget, self._limits.decode_rows)
+        budget = min(budget, self._limits.decode_rows, MAX_DRAFTING_ROWS)
         if len(chunks) >= budget:
             return []
         self._search(sequences)
@@ -99,9 +104,9 @@ class Speculator:
         if self._steps % _STEPS_REMEMBERED == 0:  # so that what seemed slow once gets another try
             self._times.clear()
             self._head.fade()
-        rows = sum([chunk.drafts for chunk in chunks], len(chunks))
+        drafts = sum([chunk.drafts for chunk in chunks])
         passes = max([chunk.drafts for chunk in chunks if chunk.guess is None], default=0)
-        self._times_of(chunks).note(_Work(_padded(rows), passes), seconds)
+        self._times_of(chunks).note(_Work.of(len(chunks), drafts, passes), seconds)
 
     def note_drafts(self, sequence: Sequence, chunk: Chunk, accepted: int) -> None:
         self.drafted_tokens += chunk.drafts
@@ -152,20 +157,20 @@ class Speculator:
 
     def _best_depth(self, offers: list[_Offer], chunks: Each[Chunk], budget: int) -> int:
         """The most drafts that any sequence should make."""
-        times, rows, passes = self._times_of(chunks), len(chunks), 0
-        plain_s = times.seconds.get(_Work(_padded(rows), 0))
+        times, decodes, drafts, passes = self._times_of(chunks), len(chunks), 0, 0
+        plain_s = times.seconds.get(_Work.of(decodes))
         if not plain_s:
             return 0
-        tokens = float(rows)
+        tokens = float(decodes)
         best, best_rate = 0, _LEAST_GAIN * tokens / plain_s
         for depth in range(1, self._limits.max_drafts + 1):
             offers = [offer for offer in offers if len(offer.chances) >= depth]
-            rows += len(offers)
-            if not offers or rows > budget:
+            drafts += len(offers)
+            if not offers or decodes + drafts > budget:
                 break
             tokens += sum([offer.chances[depth - 1] for offer in offers])
             passes += any(offer.by_head for offer in offers)
-            rate = tokens / times.expect(_Work(_padded(rows), passes))
+            rate = tokens / times.expect(_Work.of(decodes, drafts, passes))
             if rate > best_rate:
                 best, best_rate = depth, rate
         return best

@@ -40,7 +40,7 @@ class PendingDrafts:
         self._chunks, self._runs = chunks, download(sampler.runs.clone())
         self._arrived = Mark(sampler.runs.device)
 
-    def __call__(self) -> dict[int, list[int]]:
+    def read(self) -> dict[int, list[int]]:
         self._arrived.wait()
         runs = self._runs.numpy()
         return {c.slot: runs[c.slot, 1 : 1 + c.drafts].tolist() for c in self._chunks}
@@ -58,10 +58,10 @@ class DeviceStep:
         sampler: Sampler,
         logit_rows: int,
         started: Mark,
-        drafts: Callable[[], dict[int, list[int]]],
+        drafts: PendingDrafts | None,
         after_draw: Callable[[], None] | None,
     ) -> None:
-        self.drafts, self._after_draw, self._started = drafts, after_draw, started
+        self._drafts, self._after_draw, self._started = drafts, after_draw, started
         self._model, self._sampler, self._logit_rows = model, sampler, logit_rows
         self._device, placed = hidden.device, list(zip(chunks, ends, strict=True))
         self._scores = {
@@ -75,6 +75,9 @@ class DeviceStep:
         self._logits = model.logits(_rows(hidden, rows)) if rows else None
         self._tokens = torch.empty(0, device="cpu")  # holds the draws once the step is done
         self._logprobs: PendingLogprobs | None = None  # of the chunks that ask for them
+
+    def drafts(self) -> dict[int, list[int]]:
+        return self._drafts.read() if self._drafts else {}
 
     @torch.inference_mode()
     def draw(self, masks: Masks) -> None:

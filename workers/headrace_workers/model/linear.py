@@ -7,14 +7,15 @@ from typing import Protocol
 import torch
 
 from headrace_kernels import runtime
-from headrace_kernels.elementwise.to_fp8 import Fp8Rows, to_fp8
+from headrace_kernels.elementwise.quantize_rows import QuantizedRows, Rounding, quantize_rows
 from headrace_kernels.experts.experts import Experts, Gating
 from headrace_kernels.experts.route import Router
 from headrace_kernels.gemm.embed import Table
-from headrace_kernels.gemm.fp8 import Fp8Matrix, can_multiply, fp8_gemm
-from headrace_kernels.gemm.gemm import dense_gemm, fp8_rows_gemm, gemm
+from headrace_kernels.gemm.gemm import dense_gemm, gather, gemm, w8a16_gemm
 from headrace_kernels.gemm.packing import Packed, pack
-from headrace_kernels.gemm.quantized import Matrix, Quantized
+from headrace_kernels.gemm.quantized import Kind, Matrix, Quantized
+from headrace_kernels.gemm.requantized import Requantized
+from headrace_kernels.gemm.w8a8 import W8A8Matrix, can_multiply, w8a8_gemm
 from headrace_workers.checkpoint.experts import ExpertLayout
 from headrace_workers.checkpoint.quantize import MODES, quantize
 
@@ -68,14 +69,30 @@ class Pending(Protocol):
 
     def halves(self) -> torch.Tensor: ...
 
-    def in_fp8(self, block: int) -> Fp8Rows: ...
+    def quantized(self, rounding: Rounding) -> QuantizedRows: ...
+
+
+@dataclass(frozen=True)
+class EightBit:
+    """Which layers take 8-bit activations, in the steps where that is faster."""
+
+    kinds: frozenset[Kind] = frozenset()  # FP8 or INT8: weights whose activations are of their kind
+    requantizes: bool = False  # other quantized weights are rounded to FP8 for the purpose
+
+    def __str__(self) -> str:
+        """Empty if no layer does."""
+        if self.requantizes:
+            return "FP8 in large steps, as --fp8-activations asks"
+        kinds = " and ".join(sorted(kind.value for kind in self.kinds))
+        return kinds and f"{kinds} in large steps, as the checkpoint declares. See --weight-only"
 
 
 @dataclass(frozen=True)
 class Segment:
     columns: slice
-    weight: Packed | Fp8Matrix | torch.Tensor
+    weight: Packed | W8A8Matrix | torch.Tensor
     bias: torch.Tensor | None
+    requantized: Requantized | None = None
 
 
 class Linear:
@@ -94,7 +111,7 @@ class Linear:
         matrices: list[Matrix],
         bias: torch.Tensor,
         projection: Projection,
-        fp8_activations: bool,
+        eight_bit: EightBit,
     ) -> "Linear":
         """Consumes `matrices`. The result has the device and dtype of `bias`."""
         if projection.output_order is not None:
@@ -114,16 +131,17 @@ class Linear:
             start = columns.stop
             own_bias = bias[columns].clone() if bias[columns].any() else None
             is_whole = not segments and not matrices
-            weight = _joined(run, bias, fp8_activations and is_whole)
-            segments.append(Segment(columns, weight, own_bias))
+            weight, requantized = _joined(run, bias, eight_bit if is_whole else EightBit())
+            segments.append(Segment(columns, weight, own_bias, requantized))
         return cls(segments)
 
     def __call__(self, x: torch.Tensor | Pending) -> torch.Tensor:
-        weight, bias = self.segments[0].weight, self.segments[0].bias
-        if isinstance(weight, Fp8Matrix) and len(x) >= weight.min_fp8_rows:
-            block = weight.block
-            rows = to_fp8(x, block) if isinstance(x, torch.Tensor) else x.in_fp8(block)
-            return fp8_gemm(rows, weight, bias, x.dtype)[: len(x)]
+        first = self.segments[0]
+        in_8_bits = first.weight if isinstance(first.weight, W8A8Matrix) else first.requantized
+        if in_8_bits and len(x) >= in_8_bits.min_rows:
+            rows = _quantized_rows(x, first, in_8_bits.rounding)
+            matrix = in_8_bits.matrix() if isinstance(in_8_bits, Requantized) else in_8_bits
+            return w8a8_gemm(rows, matrix, first.bias, x.dtype)[: len(x)]
 
         x = x if isinstance(x, torch.Tensor) else x.halves()
         out = x.new_empty(len(x), self.segments[-1].columns.stop)
@@ -131,19 +149,19 @@ class Linear:
             target = out if len(self.segments) == 1 else out[:, segment.columns]
             if isinstance(segment.weight, Packed):
                 gemm(x, segment.weight, segment.bias, target)
-            elif isinstance(segment.weight, Fp8Matrix):
-                fp8_rows_gemm(x, segment.weight, segment.bias, target)
+            elif isinstance(segment.weight, W8A8Matrix):
+                w8a16_gemm(x, segment.weight, segment.bias, target)
             else:
                 dense_gemm(x, segment.weight, segment.bias, target)
         return out
 
-    def in_four_bits(self) -> "Linear":
-        """A rough copy that is quicker to read, if the weight is dense and on a GPU."""
+    def rough(self, mode: str) -> "Linear":
+        """A quantized copy that is quicker to read, if the weight is dense and on a GPU."""
         segments = list(self.segments)
         for index, segment in enumerate(segments):
             weight = segment.weight
             if isinstance(weight, torch.Tensor) and runtime.gpu_of(weight):
-                rough = pack(quantize(weight, MODES["int4"], weight.device), weight.dtype)
+                rough = pack(quantize(weight, MODES[mode], weight.device), weight.dtype)
                 segments[index] = replace(segment, weight=rough)
         return Linear(segments)
 
@@ -170,14 +188,25 @@ def _stack_together(first: Matrix, second: Matrix) -> bool:
     return isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
 
 
+def _quantized_rows(
+    x: torch.Tensor | Pending, segment: Segment, rounding: Rounding
+) -> QuantizedRows:
+    weight = segment.weight
+    if isinstance(weight, Packed) and weight.order is not None:
+        x = gather(x if isinstance(x, torch.Tensor) else x.halves(), weight.order)
+    return quantize_rows(x, rounding) if isinstance(x, torch.Tensor) else x.quantized(rounding)
+
+
 def _joined(
-    run: list[Matrix], like: torch.Tensor, fp8_activations: bool
-) -> Packed | Fp8Matrix | torch.Tensor:
+    run: list[Matrix], like: torch.Tensor, eight_bit: EightBit
+) -> tuple[Packed | W8A8Matrix | torch.Tensor, Requantized | None]:
     quantized = [matrix for matrix in run if isinstance(matrix, Quantized)]
     if not quantized:
-        return torch.cat([matrix for matrix in run if isinstance(matrix, torch.Tensor)])
+        return torch.cat([matrix for matrix in run if isinstance(matrix, torch.Tensor)]), None
     whole = Quantized.stack(quantized)
-    rows = Fp8Matrix.of(whole) if fp8_activations else None
-    if rows and can_multiply(like.device, like.dtype, rows.block):
-        return rows
-    return pack(whole, like.dtype) if runtime.gpu_of(like) else whole.dense().to(like)
+    rows = W8A8Matrix.of(whole) if whole.kind in eight_bit.kinds else None
+    if rows and can_multiply(like.device, like.dtype, rows.rounding):
+        return rows, None
+    weight = pack(whole, like.dtype) if runtime.gpu_of(like) else whole.dense().to(like)
+    requantizes = eight_bit.requantizes and can_multiply(like.device, like.dtype, Rounding())
+    return weight, Requantized.of(whole, weight) if requantizes else None

@@ -8,12 +8,14 @@ from dataclasses import replace
 import torch
 
 from headrace_kernels import runtime
+from headrace_kernels.elementwise.quantize_rows import FP8, Rounding
+from headrace_kernels.experts import w8a8
 from headrace_kernels.experts.experts import Experts, Gating, PackedExperts, ReferenceExperts
 from headrace_kernels.experts.route import Router
 from headrace_kernels.experts.stack import MixedFormats, Projected, Run, stack
 from headrace_kernels.gemm.embed import Table
 from headrace_kernels.gemm.packing import pack
-from headrace_kernels.gemm.quantized import Quantized, as_dense
+from headrace_kernels.gemm.quantized import Kind, Quantized, as_dense
 from headrace_workers.checkpoint import formats
 from headrace_workers.checkpoint.experts import Expert, ExpertLayout, StoredExperts, joined
 from headrace_workers.checkpoint.formats.layer import (
@@ -28,7 +30,7 @@ from headrace_workers.checkpoint.inventory import Inventory, Naming
 from headrace_workers.checkpoint.quantize import Mode, quantize
 from headrace_workers.checkpoint.store import Stored
 from headrace_workers.errors import StartupError
-from headrace_workers.model.linear import Linear, Projection
+from headrace_workers.model.linear import EightBit, Linear, Projection
 
 log = logging.getLogger(__name__)
 
@@ -131,11 +133,11 @@ class Loader(Reader):
         dtype: torch.dtype,
         advance: Callable[[int], None],
         experts_on_demand: bool = False,
-        fp8_activations: bool = False,
+        eight_bit: EightBit | None = None,
     ) -> None:
         super().__init__(checkpoint, Inventory(checkpoint.tensors, naming), mode, device)
         self._dtype, self._advance, self._experts_on_demand = dtype, advance, experts_on_demand
-        self._fp8_activations, self._has_expanded_experts = fp8_activations, False
+        self._eight_bit, self._has_expanded_experts = eight_bit or EightBit(), False
 
     def shared(self, embedding: str, head: str) -> str | None:
         name = super().shared(embedding, head)
@@ -177,7 +179,10 @@ class Loader(Reader):
             else:
                 biases.append(torch.zeros(outputs, dtype=self._dtype, device=self.device))
         linear = Linear.of(
-            weights, torch.cat(biases), projection, self._fp8_activations and not projection.exact
+            weights,
+            torch.cat(biases),
+            projection,
+            EightBit() if projection.exact else self._eight_bit,
         )
         self._advance(projection.outputs * projection.inputs)
         return linear
@@ -185,20 +190,30 @@ class Loader(Reader):
     def experts(self, layout: ExpertLayout, router: Router, gating: Gating) -> Experts:
         stored = self._stored_experts(layout)
         experts: Experts
+        rounding = self._rounding_for(self._examine(stored[0][0]).kind)
         if runtime.gpu_of(torch.empty(0, device=self.device)):
-            experts = self._packed_experts(stored, layout, router, gating)
+            experts = self._packed_experts(stored, layout, router, gating, rounding)
         elif self._experts_on_demand:
             experts = ReferenceExperts(
-                lambda number: self._run(1, stored[number], layout), len(stored), router, gating
+                lambda number: self._run(1, stored[number], layout),
+                len(stored),
+                router,
+                gating,
+                rounding,
             )
         else:
             runs = [self._run(1, expert, layout).expanded(self._dtype) for expert in stored]
-            experts = ReferenceExperts(runs.__getitem__, len(runs), router, gating)
+            experts = ReferenceExperts(runs.__getitem__, len(runs), router, gating, rounding)
         self._advance(len(stored) * 3 * layout.width * layout.inner_width)
         return experts
 
     def _packed_experts(
-        self, stored: Sequence[Expert], layout: ExpertLayout, router: Router, gating: Gating
+        self,
+        stored: Sequence[Expert],
+        layout: ExpertLayout,
+        router: Router,
+        gating: Gating,
+        rounding: Rounding | None,
     ) -> PackedExperts:
         def runs() -> Iterator[Run]:
             return (self._run(count, layers, layout) for count, layers in joined(stored))
@@ -214,7 +229,12 @@ class Loader(Reader):
                 )
             self._has_expanded_experts = True
             stacks = stack((run.expanded(self._dtype) for run in runs()), self._dtype)
-        return PackedExperts(stacks, router, gating)
+        return PackedExperts(stacks, router, gating, rounding and w8a8.rounding_of(stacks))
+
+    def _rounding_for(self, kind: Kind | None) -> Rounding | None:
+        if kind not in self._eight_bit.kinds:
+            return None
+        return Rounding(torch.int8 if kind is Kind.INT8 else FP8)
 
     def _run(self, count: int, layers: Expert, layout: ExpertLayout) -> Run:
         *ups, down = map(self._projected, layers)

@@ -70,8 +70,8 @@ def of_model(
         for (name, detail, kind), count in layouts.items():
             layout = ", ".join(filter(None, (name, detail)))
             yield f"  {role}", f"{count} x {layout}: {_kernel(role, kind, hardware)}"
-    if plan.fp8_activations:
-        yield "Activations", "FP8 in large steps, for the FP8 layers that are not experts"
+    if str(plan.eight_bit):
+        yield "Activations", str(plan.eight_bit)
     yield "Images", str(plan.vision)
     limits = plan.memory.limits
     yield "Memory", f"fits in {plan.dtype}: {plan.memory}"

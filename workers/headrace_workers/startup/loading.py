@@ -53,7 +53,7 @@ def load_engine(
                 plan.dtype,
                 advance,
                 memory.experts_on_demand,
-                plan.fp8_activations,
+                plan.eight_bit,
             )
             model = plan.blueprint.build(loader, memory.limits.max_total_tokens)
         tower = _load_tower(plan, phases)
@@ -83,8 +83,8 @@ def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> Sta
     with phases("memory plan"):
         plan = make_plan(checkpoint, tensors, blueprint, hardware, options)
     log.info("Running on %s in %s, with %s.", plan.hardware.name, plan.dtype, blueprint.runs_on)
-    if plan.fp8_activations:
-        log.info("Large steps use FP8 activations, as the checkpoint declares. See --weight-only.")
+    if str(plan.eight_bit):
+        log.info("Activations are %s.", plan.eight_bit)
     if plan.vision != NoImages():
         log.info("Images: %s.", plan.vision)
     log.info("Memory: %s.", plan.memory)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from headrace_kernels.gemm.fp8 import FP8_CAPABILITY
+from headrace_kernels.gemm.quantized import Kind
+from headrace_kernels.gemm.w8a8 import FP8_CAPABILITY
 from headrace_workers.checkpoint.config import Config
-from headrace_workers.checkpoint.formats import fp8, refuse_foreign_formats
+from headrace_workers.checkpoint.formats import refuse_foreign_formats
+from headrace_workers.checkpoint.formats.activations import declared_kinds
 from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.checkpoint.quantize import MODES, Mode
 from headrace_workers.checkpoint.store import TensorStore
@@ -18,6 +20,7 @@ from headrace_workers.images.interface import NoImages
 from headrace_workers.model import decoder
 from headrace_workers.model.families import FAMILIES
 from headrace_workers.model.interface import Blueprint
+from headrace_workers.model.linear import EightBit
 from headrace_workers.model.survey import Estimate, Survey
 from headrace_workers.startup.hardware import Hardware
 from headrace_workers.startup.memory import MemoryPlan, plan_memory, require_fit
@@ -50,7 +53,7 @@ class StartupPlan:
     hardware: Hardware
     dtype: torch.dtype
     memory: MemoryPlan
-    fp8_activations: bool
+    eight_bit: EightBit
     vision: TowerPlan | NoImages
 
 
@@ -156,15 +159,36 @@ def _plan(
         remedies["--quantize int4"] = lambda: replan(surveyed(MODES["int4"]))
         remedies[f"--quantize int4 {lean_flags}"] = lambda: replan(surveyed(MODES["int4"]), lean)
     require_fit(memory, hardware, remedies)
-    in_fp8 = uses_fp8_activations(checkpoint, survey, hardware) and not options.weight_only
-    return StartupPlan(checkpoint, blueprint, mode, survey, hardware, dtype, memory, in_fp8, vision)
-
-
-def uses_fp8_activations(checkpoint: Checkpoint, survey: Survey, hardware: Hardware) -> bool:
-    card_can = (hardware.capability or 0) >= FP8_CAPABILITY
-    return (
-        card_can and "fp8" in survey.formats and fp8.declares_activations(checkpoint.quantization)
+    eight_bit = choose_activations(checkpoint, survey, hardware, options)
+    return StartupPlan(
+        checkpoint, blueprint, mode, survey, hardware, dtype, memory, eight_bit, vision
     )
+
+
+def choose_activations(
+    checkpoint: Checkpoint, survey: Survey, hardware: Hardware, options: EngineOptions
+) -> EightBit:
+    """A CPU gains nothing by 8 bits. Asked to, it rounds as a GPU would, which shows the cost."""
+    stored = {kind for layouts in survey.layouts.values() for _, _, kind in layouts if kind}
+    has_fp8 = (hardware.capability or 0) >= FP8_CAPABILITY
+    if options.fp8_activations:
+        if options.weight_only:
+            raise StartupError("--fp8-activations and --weight-only contradict. Leave one out.")
+        if hardware.is_gpu and not has_fp8:
+            raise StartupError(
+                f"--fp8-activations needs sm_{FP8_CAPABILITY} or newer, and {hardware.name} runs "
+                f"as sm_{hardware.capability}. Leave it out."
+            )
+        if not stored:
+            raise StartupError(
+                f"--fp8-activations needs quantized weights, and {checkpoint.name} has none. Add "
+                "--quantize fp8, or leave it out."
+            )
+        return EightBit(frozenset(stored & {Kind.FP8}), requantizes=True)
+    if options.weight_only or not hardware.is_gpu:
+        return EightBit()
+    usable = {Kind.FP8, Kind.INT8} if has_fp8 else {Kind.INT8}
+    return EightBit(frozenset(declared_kinds(checkpoint.quantization) & stored & usable))
 
 
 def _economize(

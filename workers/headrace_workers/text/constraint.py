@@ -5,7 +5,7 @@ import re
 from array import array
 from collections.abc import Sequence
 from copy import copy
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Self
 
 import numpy as np
@@ -34,7 +34,7 @@ class TokenConstraint:
         """`matcher` is at the grammar's start, and is copied."""
         self.grammar, self.failed = grammar, False
         self.takes_drafts = not (grammar and _NO_ROLLBACK.search(grammar.lark))
-        self._words, self._restrictions = -(-vocab_size // 32), restrictions
+        self._vocab_size, self._restrictions = vocab_size, restrictions
         self._matcher = matcher.deep_copy() if matcher else None
         if self._matcher:
             self._matcher.consume_tokens(delivered)
@@ -49,15 +49,22 @@ class TokenConstraint:
 
     @classmethod
     def masks(cls, constraints: Sequence[Self], drafts: Sequence[list[int]]) -> "array[int]":
-        words = constraints[0]._words
+        vocab_size = constraints[0]._vocab_size
+        words = -(-vocab_size // 32)
         *first_rows, count = accumulate((1 + len(own) for own in drafts), initial=0)
         masks = array("i", [-1]) * (words * count)
         each = list(zip(constraints, first_rows, drafts, strict=True))
         target = masks.buffer_info()[0], 4 * words, count
-        plain = [(c._matcher, row) for c, row, own in each if c._matcher and not own]
+        # A model may have more logits than tokens, and such a draft would break a matcher for good.
+        matchers = [
+            (c._matcher, row, list(takewhile(vocab_size.__gt__, own)))
+            for c, row, own in each
+            if c._matcher
+        ]
+        plain = [(matcher, row) for matcher, row, own in matchers if not own]
         if plain:
             cls._threads.unsafe_compute_mask_ptr(plain, *target)
-        drafted = [(c._matcher, row, own) for c, row, own in each if c._matcher and own]
+        drafted = [(matcher, row, own) for matcher, row, own in matchers if own]
         if drafted:
             cls._threads.unsafe_compute_mask_ptr_with_draft_token(drafted, *target)
         rows = np.frombuffer(masks, np.uint32).reshape(count, words)

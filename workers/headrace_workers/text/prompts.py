@@ -57,9 +57,10 @@ class PromptReader:
         return ReadPrompt(ids, chat.format, *answer, len(header), prediction)
 
     def _prediction(self, text: str, limits: Limits) -> list[int]:
-        """What lies beyond the context could not be drafted, and is left out."""
+        """Without what could not be drafted: text beyond the context, or tokens the model lacks."""
         too_long = self.vocabulary.overflow(text, limits.max_total_tokens)
-        return self.vocabulary.encode_marker(text[: too_long or None])
+        tokens = self.vocabulary.encode_marker(text[: too_long or None])
+        return [token for token in tokens if token < limits.vocab_size]
 
     def _check_size(self, text: str, job: Job, limits: Limits) -> None:
         name = job.field_names.get("prompt", "prompt")

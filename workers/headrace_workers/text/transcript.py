@@ -61,8 +61,10 @@ class Transcript:
             entry.logprobs = []
 
         parser, ended, end_token = self._parser, False, None
+        reasoned: list[int] = []  # how many characters, before each token
         for index, token in enumerate(output.tokens):
             entry.ids.append(token)
+            reasoned.append(len(entry.reasoning))
             if token in self._request.end_tokens:
                 end_token = token
                 break
@@ -77,6 +79,11 @@ class Transcript:
                 break
         if ended or output.finish:
             self._finish(entry, end_token, cut_short=not ended and output.finish != "stop")
+        if entry.reasoning and len(reasoned) > 1:
+            count = len({*reasoned, len(entry.reasoning)}) - 1  # of tokens that added some
+            if count < len(reasoned):
+                entry.extras = entry.extras or Extras()
+                entry.extras.reasoning_tokens = count
         if self._erasures:
             self._erase_stand_ins(entry)
         return entry

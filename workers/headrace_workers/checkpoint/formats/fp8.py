@@ -12,18 +12,7 @@ import math
 import torch
 
 from headrace_kernels.gemm.quantized import Kind, Quantized
-from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.formats.layer import FLOATS, Reading, StoredLayer, TensorProblem
-
-
-def declares_activations(settings: Config) -> bool:
-    """Whether the checkpoint's makers meant its FP8 layers to take FP8 activations."""
-    method = settings.text("quant_method", default="")
-    if method in ("fp8", "fbgemm_fp8", "modelopt"):
-        return settings.text("activation_scheme", default="dynamic") in ("dynamic", "static")
-    groups = settings.section("config_groups")
-    inputs = [groups.section(name).section("input_activations").values for name in groups.values]
-    return any((own.get("type"), own.get("num_bits")) == ("float", 8) for own in inputs)
 
 
 def examine(layer: StoredLayer) -> Reading:

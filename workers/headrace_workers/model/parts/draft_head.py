@@ -1,6 +1,7 @@
 """Qwen3.5's multi-token prediction: one more layer, which guesses the token after the next."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
@@ -13,6 +14,19 @@ from headrace_workers.model.parts.embedding import Embedding
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed, Residual, Rows
 from headrace_workers.model.spec import FeedForward, FeedForwardSpec
+
+
+class _InEightBits:
+    """`Weights` whose dense layers take half the time to read. A draft need not be exact."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._weights, name)
+
+    def linear(self, projection: Projection) -> Linear:
+        return self._weights.linear(projection).rough("int8")
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,7 @@ class MtpSpec:
         return f"{self.name}.norm.weight"
 
     def load(self, weights: Weights, embedding: Embedding, context: int) -> "Mtp":
+        weights = cast(Weights, _InEightBits(weights))
         own, layer, width = f"{self.name}.", f"{self.name}.layers.0.", self.mixer.width
         attention = self.mixer.load(weights, layer, context)
         return Mtp(
@@ -44,7 +59,7 @@ class MtpSpec:
             feed_forward_norm=self.norm.named("post_attention_layernorm").load(weights, layer),
             feed_forward=self.feed_forward.load(weights, layer),
             final_norm=self.norm.named("norm").load(weights, own),
-            output=replace(embedding, head=embedding.head.in_four_bits()),
+            output=replace(embedding, head=embedding.head.rough("int4")),
         )
 
 

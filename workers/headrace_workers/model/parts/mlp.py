@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from headrace_kernels.elementwise.activation import Activation, activate
-from headrace_kernels.elementwise.to_fp8 import Fp8Rows, to_fp8
+from headrace_kernels.elementwise.quantize_rows import QuantizedRows, Rounding, quantize_rows
 from headrace_workers.model.linear import Linear, Projection, Weights
 from headrace_workers.model.parts.residual import Normed, Rows
 
@@ -66,5 +66,5 @@ class _Activated:
     def halves(self) -> torch.Tensor:
         return activate(self.x, self.spec.activation, self.spec.gated)
 
-    def in_fp8(self, block: int) -> Fp8Rows:
-        return to_fp8(self.x, block, self.spec.activation, self.spec.gated)
+    def quantized(self, rounding: Rounding) -> QuantizedRows:
+        return quantize_rows(self.x, rounding, self.spec.activation, self.spec.gated)

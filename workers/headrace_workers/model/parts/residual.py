@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace_kernels.elementwise.norm import Norm, Update, add_norm, add_norm_to_fp8
-from headrace_kernels.elementwise.to_fp8 import Fp8Rows
+from headrace_kernels.elementwise.norm import Norm, Update, add_norm, add_norm_quantized
+from headrace_kernels.elementwise.quantize_rows import QuantizedRows, Rounding
 
 
 class Residual:
@@ -33,9 +33,9 @@ class Residual:
         update, self._update = self._update, None
         return add_norm(self._stream, update, norm)
 
-    def normed_in_fp8(self, norm: Norm, block: int) -> Fp8Rows:
+    def normed_quantized(self, norm: Norm, rounding: Rounding) -> QuantizedRows:
         update, self._update = self._update, None
-        return add_norm_to_fp8(self._stream, update, norm, block)
+        return add_norm_quantized(self._stream, update, norm, rounding)
 
     def settled(self) -> torch.Tensor:
         """The stream itself, in the dtype of the update that is waiting."""
@@ -65,8 +65,8 @@ class Normed:
             self._halves = self._residual.normed(self._norm)
         return self._halves
 
-    def in_fp8(self, block: int) -> Fp8Rows:
-        return self._residual.normed_in_fp8(self._norm, block)
+    def quantized(self, rounding: Rounding) -> QuantizedRows:
+        return self._residual.normed_quantized(self._norm, rounding)
 
 
 @dataclass

@@ -1,10 +1,10 @@
-"""The FP8 gemm for steps of up to 256 rows on Hopper: its tiling, and the launch."""
+"""The W8A8 gemm for steps of up to 256 rows on Hopper: its tiling, and the launch."""
 
 from functools import cache
 
 import torch
 
-from headrace_kernels.elementwise.to_fp8 import Fp8Rows
+from headrace_kernels.elementwise.quantize_rows import QuantizedRows
 from headrace_kernels.gemm.gemm_hopper import HopperTiling
 from headrace_kernels.runtime import HOPPER_SHARED_BYTES, Gpu, ceil_div, round_up
 from headrace_kernels.runtime.kernel import ByValue
@@ -14,9 +14,9 @@ BLOCK_ROWS = (16, 32, 64, 128)
 MAX_ROWS = 256
 
 
-def gemm_fp8_hopper(
+def gemm_w8a8_hopper(
     gpu: Gpu,
-    x: Fp8Rows,
+    x: QuantizedRows,
     codes: torch.Tensor,
     scales: torch.Tensor,
     bias: torch.Tensor | None,
@@ -30,7 +30,8 @@ def gemm_fp8_hopper(
         axes = (64, 1, 64), (len(matrix), inputs // 2, box_rows), (inputs // 128, 64, tiling.slice)
         return tensor_map(matrix.view(torch.int16), axes, swizzled=True)
 
-    gpu.kernel("gemm_fp8_hopper", out.dtype, INPUTS=inputs, **constants_of(tiling)).launch(
+    constants = {"INPUTS": inputs, "INT8_CODES": codes.dtype == torch.int8} | constants_of(tiling)
+    gpu.kernel("gemm_w8a8_hopper", out.dtype, **constants).launch(
         (tiling.splits, ceil_div(rows, tiling.rows), ceil_div(outputs, block_outputs)),
         128 * tiling.warpgroups,
         x=in_slabs(x.codes, tiling.rows),

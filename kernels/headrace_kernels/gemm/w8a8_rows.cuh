@@ -1,10 +1,10 @@
-// FP8 weights, [outputs][INPUTS] of e4m3, seen as the tiles of packed.cuh.
+// Weights as [outputs][INPUTS] of e4m3, or if INT8_CODES of int8, seen as the tiles of packed.cuh.
 //
-// They stay in rows, so that cuBLAS can use the same copy with FP8 activations. A lane takes 16
-// consecutive inputs as its two octets. Scales are float32: one for each output, or if FP8_BLOCK is
-// not 0, [outputs / FP8_BLOCK][INPUTS / FP8_BLOCK].
+// They stay in rows, so that cuBLAS can use the same copy with 8-bit activations. A lane takes 16
+// consecutive inputs as its two octets. Scales are float32: one for each output, or if SCALE_BLOCK
+// is not 0, [outputs / SCALE_BLOCK][INPUTS / SCALE_BLOCK].
 #pragma once
-#include "common.cuh"
+#include "int8.cuh"
 
 constexpr int TILES = INPUTS / 64;
 constexpr int TILE_GROUPS = 1;
@@ -20,20 +20,27 @@ struct Tile {
       const uint4 v = load_streaming(first + 8 * lower * (INPUTS / 16));
       rows[lower] = {v.x, v.y, v.z, v.w};
     }
-#if FP8_BLOCK
-    const int block = 16 * m_tile / FP8_BLOCK * (INPUTS / FP8_BLOCK) + 64 * tile / FP8_BLOCK;
+#if SCALE_BLOCK
+    const int block =
+        16 * m_tile / SCALE_BLOCK * (INPUTS / SCALE_BLOCK) + 64 * tile / SCALE_BLOCK;
     block_scale = __uint_as_float(scales[block]);
 #endif
   }
 
-  __device__ float scale(int, int) const { return FP8_BLOCK ? block_scale : 1.0f; }
+  __device__ float scale(int, int) const { return SCALE_BLOCK ? block_scale : 1.0f; }
 
   __device__ static float output_scale(const u32* scales, int m_tile, int lower) {
     const int output = 16 * m_tile + 8 * lower + threadIdx.x % 32 / 4;
-    return FP8_BLOCK ? 1.0f : __uint_as_float(scales[output]);
+    return SCALE_BLOCK ? 1.0f : __uint_as_float(scales[output]);
   }
 
   __device__ void decode(int chunk, int lower, u32 (&pairs)[4]) const {
+    if (INT8_CODES) {
+      u32 octet[2];
+      UNROLL for (int i = 0; i < 2; ++i)
+        octet[i] = pick_bytes(rows[lower][2 * chunk + i], 0, 0x3120) ^ 0x80808080;
+      return decode_int8(octet, 128, pairs);
+    }
     UNROLL for (int i = 0; i < 4; ++i)
       pairs[i] = from_fp8(pick_bytes(rows[lower][2 * chunk + i / 2], 0, i % 2 ? 0x3424 : 0x1404));
   }

@@ -1,12 +1,12 @@
-// Quantizes rows of halves to FP8. Oldest GPU: sm_89.
+// Quantizes rows of halves to 8 bits. Oldest GPU: sm_75 for int8, and sm_89 for FP8.
 //
 // If ACTIVATES, it first applies an MLP's activation, as activate.cu does. A block takes one row.
 #include "activation.cuh"
-#include "to_fp8.cuh"
+#include "quantize_rows.cuh"
 
 constexpr int TURNS = (WIDTH + THREADS * LANE - 1) / (THREADS * LANE);
 
-KERNEL(THREADS) to_fp8(u8* out, float* scales, const u16* x, int scale_stride) {
+KERNEL(THREADS) quantize_rows(u8* out, float* scales, const u16* x, int scale_stride) {
   await_previous_kernel();
   const u16* source = x + i64(blockIdx.x) * WIDTH * (GATED ? 2 : 1);
   Vector<float, LANE> values[TURNS] = {};
@@ -19,5 +19,5 @@ KERNEL(THREADS) to_fp8(u8* out, float* scales, const u16* x, int scale_stride) {
       values[turn][i] = wanted < WIDTH ? value * (GATED ? to_float(up[i]) : 1.0f) : 0.0f;
     }
   }
-  store_as_fp8(out, scales, scale_stride, values);
+  store_quantized(out, scales, scale_stride, values);
 }

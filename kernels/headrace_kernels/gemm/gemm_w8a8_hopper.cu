@@ -1,4 +1,6 @@
-// out = x * weights^T + bias, for FP8 rows of both, with a scale for each row. Needs sm_90a.
+// out = x * weights^T + bias, for 8-bit rows of both, with a scale for each row. Needs sm_90a.
+//
+// The codes are e4m3, or if INT8_CODES int8.
 //
 // It is for steps whose pace memory sets, where it gains on cuBLAS by fetching weights while the
 // previous kernel still runs. A block owns ROWS rows of x, and 64 outputs for each of its
@@ -22,8 +24,8 @@ struct Shared {
 };
 
 KERNEL(THREADS, RESIDENT) __cluster_dims__(SPLITS, 1, 1)
-gemm_fp8_hopper(TENSOR_MAP x, TENSOR_MAP weights, const float* x_scales, const float* weight_scales,
-                u16* out, const u16* bias, int rows, int outputs) {
+gemm_w8a8_hopper(TENSOR_MAP x, TENSOR_MAP weights, const float* x_scales,
+                 const float* weight_scales, u16* out, const u16* bias, int rows, int outputs) {
   Shared& shared = dynamic_shared<Shared>();
   const int first_row = blockIdx.y * ROWS, first_output = blockIdx.z * OUTPUTS;
   const int first_step = blockIdx.x * STEPS / SPLITS;
@@ -58,7 +60,7 @@ gemm_fp8_hopper(TENSOR_MAP x, TENSOR_MAP weights, const float* x_scales, const f
   if (threadIdx.x < ROWS)
     shared.x_scales[threadIdx.x] = x_scales[min(first_row + int(threadIdx.x), rows - 1)];
 
-  float sums[ROWS / 8][4] = {};
+  ByteSum sums[ROWS / 8][4] = {};
   fence_registers(sums);
   for (int i = 0; i < steps; ++i) {
     const Stage& stage = shared.ring[i % STAGES];
@@ -66,8 +68,8 @@ gemm_fp8_hopper(TENSOR_MAP x, TENSOR_MAP weights, const float* x_scales, const f
     wgmma_fence();
     UNROLL for (int slab = 0; slab < SLICE; ++slab)
       UNROLL for (int k = 0; k < 128; k += 32)
-        wgmma_fp8(sums, wgmma_descriptor(&stage.weights[slab][threadIdx.x / 128 * 64][k], 1024),
-                  wgmma_descriptor(&stage.x[slab][0][k], 1024));
+        wgmma_bytes(sums, wgmma_descriptor(&stage.weights[slab][threadIdx.x / 128 * 64][k], 1024),
+                    wgmma_descriptor(&stage.x[slab][0][k], 1024));
     wgmma_commit();
     wgmma_wait();
     if (threadIdx.x % 32 == 0) shared.empty[i % STAGES].arrive();
@@ -81,8 +83,9 @@ gemm_fp8_hopper(TENSOR_MAP x, TENSOR_MAP weights, const float* x_scales, const f
   fence_registers(sums);
 
   __syncthreads();
+  float scaled[ROWS / 8][4];
   UNROLL for (int j = 0; j < ROWS / 8; ++j)
     UNROLL for (int i = 0; i < 4; ++i)
-      sums[j][i] *= scales[i / 2] * shared.x_scales[own_row(j, i % 2)];
-  add_up_and_write(out, shared.sums, sums, bias, first_row, rows, first_output, outputs, outputs);
+      scaled[j][i] = sums[j][i] * (scales[i / 2] * shared.x_scales[own_row(j, i % 2)]);
+  add_up_and_write(out, shared.sums, scaled, bias, first_row, rows, first_output, outputs, outputs);
 }

@@ -1,10 +1,12 @@
 """Where images come to stand in a prompt, under templates that take more or less of them."""
 
 import json
+import re
 
 import pytest
 import transformers
 
+from harness.cluster import ROOT
 from headrace_queue.jobs import ChatWithImages, Image, Job, Settings
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions, Limits
@@ -85,3 +87,9 @@ def test_gemma_3_has_the_ids_of_its_own_processor():
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     made = processor(text=text, images=[picture(0)], add_special_tokens=False)
     assert request.prompt == list(made["input_ids"][0])
+
+
+@pytest.mark.parametrize("name", ["gemma4", "magistral", "mistral", "qwen_xml"])
+def test_images_keep_their_order_in_each_format_of_calls(name):
+    source = (ROOT / "tests" / "support" / "templates" / f"{name}.jinja").read_text()
+    assert re.search(r"Like\(1\).*\(2\)seen", rendered(source, LOOKED), re.DOTALL)

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
+from headrace_workers.model.weights import Loader
 from headrace_workers.startup.hardware import Hardware
 from headrace_workers.startup.planning import make_plan, read_blueprint
-from headrace_workers.startup.vision import TowerPlan
-from tests.images.support import QWEN_PROCESSOR, seeing_gemma, seeing_qwen, with_processor
+from headrace_workers.startup.vision import TOWER_NAMING, TowerPlan
+from tests.images.support import QWEN_PROCESSOR, picture, seeing_gemma, seeing_qwen, with_processor
 from tests.support.models import DENSE, HYBRID, edited_copy, reference_checkpoints
 
 
@@ -86,3 +87,20 @@ def test_the_operator_chooses_how_large_images_may_be(tmp_path, caplog):
     assert max_tokens(qwen, max_pixels=1 << 23) == 8192
     assert max_tokens(seeing_gemma(tmp_path / "gemma"), max_soft_tokens=560, fps=2) == 560
     assert "have no effect: fps" in caplog.text
+
+
+def test_a_quantized_tower_is_expanded(qwen, tmp_path):
+    def in_fp8(tensors):
+        for name in [n for n in tensors if ".visual." in n and n.endswith("fc1.weight")]:
+            tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = torch.tensor([1 / 64])
+
+    def embeddings(folder):
+        plan = plan_of(folder)
+        loader = Loader(
+            plan.checkpoint, TOWER_NAMING, None, plan.hardware.device, plan.dtype, lambda _: None
+        )
+        return plan.vision.build(loader).embed(plan.vision.processor.resized(picture(0), b""))
+
+    exact, rough = embeddings(qwen), embeddings(edited_copy(qwen, tmp_path, in_fp8))
+    assert 0 < (rough - exact).norm() / exact.norm() < 0.1

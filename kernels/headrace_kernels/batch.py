@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from headrace_kernels.lora.tiles import AdapterTiles
+
 TILE_ROWS = 64
 MAX_PREFIXES = 16
 
@@ -42,6 +44,7 @@ class Batch:
     rotary_positions: torch.Tensor | None = None
     has_drafts: bool = False  # a run may have several rows
     lookahead: torch.Tensor | None = None  # [rows]: how many later tokens are of the row's image
+    adapters: AdapterTiles | None = None  # if any row has one
 
     @property
     def rows(self) -> int:

@@ -137,6 +137,18 @@ class ModelFlags:
     mm_processor_kwargs: Annotated[
         str, _flag("Settings for resizing images, as JSON.", callback=_json_object)
     ] = "{}"
+    lora: Annotated[
+        list[str] | None,
+        _flag("A LoRA adapter to serve, as NAME=PATH. Repeatable.", callback=_one_a_line),
+    ] = None
+    max_loras: Annotated[
+        int | None,
+        _flag("Slots for adapters. Default: two more than any that --lora gives.", min=0, max=1024),
+    ] = None
+    max_lora_rank: Annotated[
+        int | None,
+        _flag("The largest rank of an adapter. Default: of those given, or 16.", min=1, max=512),
+    ] = None
     sharded: Annotated[str, _flag("Only false: one model cannot yet span GPUs.")] = "false"
 
 

@@ -45,6 +45,17 @@ def gateway_settings(flags: GatewayFlags, redis_url: str, models: list[str]) -> 
     )
 
 
+def adapters_of(flags: ModelFlags) -> list[tuple[str, str]]:
+    """Each one's name, and its folder or hub id."""
+    adapters = []
+    for given in flags.lora or ():
+        name, _, path = given.partition("=")
+        if not (name and path):
+            raise CommandFailed(f"--lora is {given!r}. Give NAME=PATH, with a folder or a hub id.")
+        adapters.append((name, path))
+    return adapters
+
+
 def engine_options(flags: ModelFlags) -> EngineOptions:
     if flags.sharded.lower() != "false":
         raise CommandFailed(
@@ -73,6 +84,9 @@ def engine_options(flags: ModelFlags) -> EngineOptions:
         cache_tokens=flags.cache_tokens,
         fp8_cache=flags.kv_cache_dtype == "fp8",
         gpu_memory_share=flags.gpu_memory_utilization,
+        adapters=dict(adapters_of(flags)),
+        max_adapters=flags.max_loras,
+        max_adapter_rank=flags.max_lora_rank,
         language_model_only=flags.language_model_only,
         processor_settings=flags.mm_processor_kwargs,
     )

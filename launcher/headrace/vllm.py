@@ -31,6 +31,7 @@ _RENAMED = {
     "--quantization": "--quantize",
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--allowed-origins": "--cors-origins",
+    "--lora-modules": "--lora",
 }
 _VALUES = {
     "--dtype": {"half": "float16", "float": "float32"},
@@ -39,7 +40,7 @@ _VALUES = {
     "--quantization": {"bitsandbytes": "nf4"},
 }
 _COUNTS = ("--max-model-len", "--max-num-batched-tokens")  # which may be written as 32k or 32K
-_SEVERAL_VALUES = ("--served-model-name", "--api-key", "--allowed-media-domains")
+_SEVERAL_VALUES = ("--served-model-name", "--api-key", "--lora-modules", "--allowed-media-domains")
 _OBJECTS = (
     "--default-chat-template-kwargs",
     "--override-generation-config",
@@ -59,6 +60,7 @@ _NEEDLESS_SWITCHES = (
     *("--enable-log-outputs", "--log-error-stack", "--use-tqdm-on-load", "--skip-mm-profiling"),
     *("--enable-flashinfer-autotune", "--disable-hybrid-kv-cache-manager"),
     *("--disable-cascade-attn", "--disable-mm-preprocessor-cache"),
+    *("--enable-lora", "--fully-sharded-loras"),
 )
 _NEEDLESS_OPTIONS = (
     *("--tool-call-parser", "--reasoning-parser", "--chat-template-content-format"),
@@ -75,6 +77,7 @@ _NEEDLESS_OPTIONS = (
     *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--gdn-prefill-backend"),
     *("--mm-processor-cache-gb", "--allowed-local-media-path"),
     *("--safetensors-load-strategy", "--model-loader-extra-config", "--prefix-caching-hash-algo"),
+    *("--max-cpu-loras", "--lora-dtype", "--lora-extra-vocab-size"),
     *("--speculative-config", "--speculative-model", "--num-speculative-tokens"),
 )
 
@@ -108,10 +111,6 @@ _ADVICE = {
     **dict.fromkeys(
         ("--data-parallel-size", "--device-ids"),
         "Leave it out: each visible GPU runs a copy. CUDA_VISIBLE_DEVICES chooses them.",
-    ),
-    **dict.fromkeys(
-        ("--enable-lora", "--lora-modules", "--max-loras", "--max-lora-rank"),
-        "Merge the adapter into its model, and serve that.",
     ),
     **dict.fromkeys(
         ("--tokenizer-mode", "--config-format", "--load-format"),
@@ -197,11 +196,14 @@ def translate(arguments: Sequence[str], environment: MutableMapping[str, str]) -
             ours = _RENAMED.get(flag, flag)
             result.arguments.append(ours if value is None else f"{ours}={_value(flag, value)}")
     result.arguments += (f"{flag}={json.dumps(fields)}" for flag, fields in objects.items())
+    flags = {argument.partition("=")[0] for argument in result.arguments}
+    if "--enable-lora" in result.needless and not flags & {"--lora", "--max-loras"}:
+        result.needless.remove("--enable-lora")  # it asks for room, for adapters to come
+        result.arguments.append("--max-loras=2")
     result.arguments += arguments[end:]
 
     # A server that had a key must not become open by being moved.
     if arguments[0] == "serve" and environment.get("VLLM_API_KEY"):
-        flags = {argument.partition("=")[0] for argument in result.arguments}
         keys = environment.get("HEADRACE_API_KEY") or environment.get("HEADRACE_KEYS_FILE")
         if not (keys or flags & {"--api-key", "--keys-file"}):
             environment["HEADRACE_API_KEY"] = environment["VLLM_API_KEY"]
@@ -256,4 +258,7 @@ def _value(flag: str, given: str) -> str:
         return str(round(float(count[1]) * unit))
     if flag == "--allowed-origins":  # a JSON list
         return ",".join(re.findall(r'"([^"]*)"', given)) or given
+    module = _json_or_text(given) if flag == "--lora-modules" else None
+    if isinstance(module, dict):
+        return f"{module.get('name', '')}={module.get('path', '')}"
     return _VALUES.get(flag, {}).get(given, given)

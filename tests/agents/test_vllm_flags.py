@@ -38,6 +38,11 @@ def translated(line, **environment):
             """serve M '--override-generation-config={"top_k": 5, "min_p": 0}'""",
         ),
         ("serve ./a_b.c --chat-template -q.jinja", "serve ./a_b.c --chat-template -q.jinja"),
+        (
+            """serve M --enable-lora --lora-modules a=b '{"name": "c", "path": "d"}'""",
+            "serve M --lora=a=b --lora=c=d",
+        ),
+        ("serve M --enable-lora --max-cpu-loras 9", "serve M --max-loras=2"),
         ("worker -- --seed", "worker -- --seed"),
         ("gateway --model M", "gateway --model M"),
     ],
@@ -47,14 +52,14 @@ def test_a_command_line_is_translated(theirs, ours):
 
 
 def test_all_that_is_refused_is_named_with_what_to_use():
-    translation = translated(
-        "serve M -tp 2 --lora-modules a=b c=d --hf-token secret -sc.method mtp"
-    )
+    translation = translated("serve M -tp 2 --hf-overrides a b --hf-token secret -sc.method mtp")
     assert (translation.arguments, translation.needless) == (
         ["serve", "M"],
         ["--speculative-config"],
     )
-    with pytest.raises(CommandFailed, match=r"(?s)size 2.*whole copy.*Merge.*HF_TOKEN") as refusal:
+    with pytest.raises(
+        CommandFailed, match=r"(?s)size 2.*whole copy.*config of a copy.*HF_TOKEN"
+    ) as refusal:
         translation.report()
     assert "secret" not in str(refusal.value)
 

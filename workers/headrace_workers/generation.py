@@ -10,8 +10,9 @@ from queue import SimpleQueue
 
 from headrace_queue.cards import Card
 from headrace_queue.claimer import Appetite
-from headrace_queue.messages import Accepted, Alive, Refused
+from headrace_queue.messages import Accepted, Alive, HandedBack, Refused
 from headrace_queue.worker_link import Attempt, News, WorkerLink
+from headrace_workers.adapters import Adapters
 from headrace_workers.engine.interface import LoadedEngine, Output, Request
 from headrace_workers.service import Preparer
 from headrace_workers.text.codec import Codec, Prepared
@@ -30,6 +31,10 @@ class GenerationService:
         self._loaded, self._engine, self._codec, self._link = loaded, loaded.engine, codec, link
         codec.see(loaded.images)
         self._fingerprint = f"{loaded.fingerprint}-{codec.fingerprint}"
+        self._adapters = None
+        if loaded.adapter_slots:
+            slots, sources = loaded.adapter_slots, loaded.adapter_sources
+            self._adapters = Adapters(slots, sources, self._fingerprint, link)
         self._preparer = Preparer(link, self._prepare)
         self._orders: SimpleQueue[Request | str] = SimpleQueue()  # to add, or the id to cancel
         self._unseen: dict[str, Request] = {}  # those that `engine.load` does not count yet
@@ -100,18 +105,27 @@ class GenerationService:
         card.free_blocks, card.total_blocks = load.free_blocks, load.total_blocks
         card.drafted_tokens, card.accepted_tokens = load.drafted_tokens, load.accepted_tokens
         card.output_tokens = self._output_tokens
+        if self._adapters:
+            self._adapters.describe(card)
 
     def _prepare(self, attempt: Attempt) -> None:
         member = attempt.member
+        adapter = self._adapters.find(attempt.adapter) if self._adapters else None
+        if attempt.adapter and adapter is None:  # it has just been removed
+            self._link.send(attempt, HandedBack())
+            return
+        fingerprint = attempt.adapter or self._fingerprint
         converted = self._codec.convert(attempt.job, self._engine.limits)
         if converted:
-            self._link.send(attempt, Accepted(fingerprint=self._fingerprint))
+            self._link.send(attempt, Accepted(fingerprint=fingerprint))
             self._link.send(attempt, converted)
             return
         prepared = self._codec.prepare(attempt.job, member, self._engine.limits)
-        request = replace(prepared.request, tenant=attempt.lane, weight=attempt.job.weight)
+        request = replace(
+            prepared.request, tenant=attempt.lane, weight=attempt.job.weight, adapter=adapter
+        )
         tokens = len(request.prompt)
-        self._link.send(attempt, Accepted(prompt_tokens=tokens, fingerprint=self._fingerprint))
+        self._link.send(attempt, Accepted(prompt_tokens=tokens, fingerprint=fingerprint))
         self._running[member], self._unseen[member] = (attempt, prepared), request
         self._orders.put(request)
         if member not in self._link.attempts:  # it was dropped meanwhile, perhaps before the order

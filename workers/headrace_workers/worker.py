@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
-from headrace_queue.cards import Card, new_worker_id
+from headrace_queue.cards import Card, CardAdapter, new_worker_id
 from headrace_queue.claimer import Claimer
 from headrace_queue.connection import REDIS_ERRORS
 from headrace_queue.messages import Cordon, Drain
@@ -203,6 +203,8 @@ class Worker:
         card = Card(self.id, self._settings.served_name, socket.gethostname())
         card.aliases, card.cordoned = list(self._settings.aliases), self._cordoned
         card.phase, card.phase_seconds = self._phases.current, self._phases.seconds
+        for name, path in self._settings.engine.adapters.items():  # until the service knows better
+            card.adapters[name] = CardAdapter(path)
         if self._service:
             card.state, card.phase = "ready", "serving"
             self._service.describe(card)

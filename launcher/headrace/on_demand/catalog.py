@@ -11,9 +11,10 @@ import typer
 
 from headrace.options import DemandFlags, WorkerFlags, with_flag_groups
 from headrace.process import CommandFailed
-from headrace.roles import engine_options
+from headrace.roles import adapters_of, engine_options
 
 _SETTINGS = {"model": None} | {field.name: field.default for field in fields(WorkerFlags)}
+_REPEATABLE = ("served_model_name", "lora")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Entry:
         """Its name in the pool, and then its aliases."""
         return self.flags.served_model_name or [self.model]
 
+    @property
+    def adapter_names(self) -> list[str]:
+        return [name for name, _ in adapters_of(self.flags)]
+
 
 def is_on_demand(models: list[str], demand: DemandFlags) -> bool:
     return len(models) > 1 or bool(demand.models_file or demand.idle_unload)
@@ -37,6 +42,11 @@ def read_catalog(models: list[str], flags: WorkerFlags, demand: DemandFlags) -> 
             "--served-model-name names one model, but several are offered. To name each, list "
             "them in a --models-file."
         )
+    if flags.lora and (len(models) > 1 or demand.models_file):
+        raise CommandFailed(
+            "--lora is for one model, but several are offered. List them in a --models-file, and "
+            'give the adapter\'s base lora = ["NAME=PATH"].'
+        )
     engine_options(flags)
     entries = [Entry(model, flags) for model in models]
     if demand.models_file:
@@ -47,6 +57,7 @@ def read_catalog(models: list[str], flags: WorkerFlags, demand: DemandFlags) -> 
             "HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     names = [name for entry in entries for name in dict.fromkeys(entry.names)]
+    names += [name for entry in entries for name in entry.adapter_names]
     for name in names:
         if names.count(name) > 1:
             raise CommandFailed(f"Two models have the name {name}. Give each its own.")
@@ -111,7 +122,7 @@ def _as_arguments(setting: str, value: object) -> list[str]:
     flag = setting.replace("_", "-")
     if isinstance(value, bool) and isinstance(_SETTINGS[setting], bool):
         return [f"--{flag}" if value else f"--no-{flag}"]
-    values = value if setting == "served_model_name" and isinstance(value, list) else [value]
+    values = value if setting in _REPEATABLE and isinstance(value, list) else [value]
     return [f"--{flag}={v if isinstance(v, str) else json.dumps(v, default=str)}" for v in values]
 
 

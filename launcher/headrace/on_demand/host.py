@@ -276,6 +276,7 @@ class Host:
             offer = Offer(
                 model.offer_id, model.name, host, aliases, worker, error, now_s, model.note
             )
+            offer.adapters = model.entry.adapter_names
             pipe.hset(keys.OFFERS, offer.id, msgspec.msgpack.encode(offer))
             pipe.delete(keys.wanted(model.name))
         for model, order in zip(self._models, (await pipe.execute())[1::2], strict=True):

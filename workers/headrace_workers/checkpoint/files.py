@@ -39,7 +39,8 @@ def choose_weights(names: Collection[str], where: str) -> list[str]:
         return found
     if "adapter_config.json" in names:
         raise StartupError(
-            f"{where} holds a LoRA adapter, not a whole model. Merge it into its base model first."
+            f"{where} holds a LoRA adapter, not a whole model. Serve its base model, with "
+            f"--lora NAME={where}."
         )
     raise StartupError(
         f"{where} has no weights: no .safetensors, .bin or .gguf model is among "

@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -68,15 +68,19 @@ class TensorStore:
 
     @classmethod
     def open(cls, folder: Path) -> "TensorStore":
+        return cls.of_files(weight_files(folder))
+
+    @classmethod
+    def of_files(cls, paths: Iterable[Path]) -> "TensorStore":
         tensors: dict[str, Stored] = {}
         homes: dict[str, Path] = {}
-        for path in weight_files(folder):
+        for path in paths:
             refuse_lfs_pointer(path)
             found = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
             twice = next((name for name in found if name in tensors), None)
             if twice:
                 raise StartupError(
-                    f"Both {homes[twice].name} and {path.name} in {folder} hold {twice}. "
+                    f"Both {homes[twice].name} and {path.name} in {path.parent} hold {twice}. "
                     "Keep one set of weights in the folder."
                 )
             tensors |= found

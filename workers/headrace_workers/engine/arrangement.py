@@ -22,6 +22,7 @@ class StepShape:
     has_prefill: bool
     has_shared_prefix: bool = False
     has_drafts: bool = False  # only if the model has recurrent layers, which need to know
+    has_adapters: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,8 @@ class Arrangement:
     def shape(self) -> StepShape:
         rows = len(self.rows) + sum(chunk.rows for chunk in self.prefills)
         has_prefill, has_prefix = bool(self.prefills), bool(self.prefixes)
-        return StepShape(rows, len(self.rows), has_prefill, has_prefix, self.has_drafts)
+        adapted = any(chunk.adapter_slot is not None for chunk in self.chunks)
+        return StepShape(rows, len(self.rows), has_prefill, has_prefix, self.has_drafts, adapted)
 
 
 def _shared_prefixes(

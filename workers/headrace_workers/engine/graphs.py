@@ -34,6 +34,8 @@ def graph_shapes(limits: Limits) -> list[StepShape]:
         for shape in shapes
         if shape.max_decodes >= MIN_SHARING_DECODES
     ]
+    if limits.adapter_slots:
+        shapes += [replace(shape, has_adapters=True) for shape in shapes]
     return sorted(shapes, key=lambda shape: shape.rows)
 
 
@@ -46,6 +48,7 @@ def padded_shape(shape: StepShape, captured: Iterable[StepShape]) -> StepShape |
         and other.has_prefill == shape.has_prefill
         and other.has_shared_prefix == shape.has_shared_prefix
         and other.has_drafts == shape.has_drafts
+        and other.has_adapters == shape.has_adapters
     )
     return min(fitting, key=lambda other: other.rows, default=None)
 

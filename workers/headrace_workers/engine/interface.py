@@ -56,6 +56,25 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter that is loaded."""
+
+    slot: int
+    digest: str  # of its weights
+    # New at each load. A cancelled request may see its slot rewritten during its last step, and a
+    # later load of the same weights must not find that step in the prefix cache.
+    cache_salt: bytes
+
+
+class AdapterSlots(Protocol):
+    @property
+    def count(self) -> int: ...
+
+    def load(self, slot: int, source: str) -> Adapter:
+        """From a folder or a hub id, on any thread. No request may still need the slot."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: str
     prompt: Sequence[int]
@@ -72,6 +91,7 @@ class Request:
     tenant: str = ""  # the tenants that have prompts to prefill share each step
     weight: float = 1.0  # its tenant's, in that sharing
     prediction: Sequence[int] = ()  # what the output is likely to be, for drafts
+    adapter: Adapter | None = None
     images: tuple[PlacedImage, ...] = ()
 
 
@@ -106,6 +126,7 @@ class Limits:
     long_from: int | None = None  # longrope: the length from which sequences are rotated otherwise
     max_drafts: int = 0  # for one sequence in one step
     has_draft_head: bool = False
+    adapter_slots: int = 0
     has_image_axes: bool = False  # an image takes up fewer of RoPE's positions than it has tokens
     whole_image_tokens: int = 0  # if an image must be prefilled in one step, the most that it has
 
@@ -151,6 +172,9 @@ class EngineOptions:
     fp8_activations: bool = False  # for any quantized weights
     gpu_memory_share: float | None = None  # of a GPU's whole memory, the most to plan for
     speculate: bool = True
+    adapters: dict[str, str] = field(default_factory=dict)  # each one's folder or hub id, by name
+    max_adapters: int | None = None
+    max_adapter_rank: int | None = None
     fp8_cache: bool = False
     language_model_only: bool = False
     processor_settings: str = "{}"  # as JSON, in place of the image processor's own
@@ -188,3 +212,5 @@ class LoadedEngine:
     weight_bytes: int
     fingerprint: str  # equal for workers that can finish each other's jobs
     images: "Processor | NoImages" = field(default_factory=NoImages)
+    adapter_slots: AdapterSlots | None = None
+    adapter_sources: Mapping[str, str] = field(default_factory=dict)  # planned for, to be loaded

@@ -47,6 +47,7 @@ class Chunk(Struct, frozen=True, gc=False):
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     scored: "array[int] | None" = None  # the tokens that follow its rows, to report logprobs for
     slack: int = 0
+    adapter_slot: int | None = None
     drafts: int = 0
     guess: "array[int] | None" = None  # tokens from `start + 1` on; without it, the head drafts
     rotary_offset: int = 0  # from a position to its row of RoPE's table, but for `images`

@@ -116,7 +116,8 @@ class ModelRunner:
         self._staging.fill(step, padded or shape, self._sampler)
         if graphs and padded:
             return graphs.replay(padded), ends
-        if self._head or not step.prefills or any(chunk.scored or chunk.drafts for chunk in chunks):
+        needs_all_rows = self._head or any(chunk.scored or chunk.drafts for chunk in chunks)
+        if needs_all_rows or shape.has_adapters or not step.prefills:
             return self._forward(shape, None, with_images), ends
         # Only each chunk's last row needs a result.
         last_rows = upload(array("i", [end - 1 for end in ends]), self._pool.device)

@@ -379,6 +379,7 @@ class Scheduler:
             request.logprobs,
             scored,
             sequence.drafts_in_flight,
+            sequence.adapter_slot,
             rotary_offset=offset,
             images=images,
         )

@@ -47,7 +47,10 @@ class Sequence:
         self.request = request
         self.tokens = array("i", [*request.prompt, *request.generated])
         digests = [(image.start, image.pixels.digest) for image in request.images]
-        self.prefixes = Prefixes(self.tokens, request.cache_salt, digests)
+        adapter = request.adapter
+        self.adapter_slot = adapter.slot if adapter else None
+        salt = request.cache_salt + (adapter.cache_salt if adapter else b"")
+        self.prefixes = Prefixes(self.tokens, salt, digests)
         self.images_end = request.images[-1].end if request.images else 0
         self.rotary_offset = rotary_offset(request, self.images_end, limits)  # from there on
         self.max_length = len(request.prompt) + request.max_tokens

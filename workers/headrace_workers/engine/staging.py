@@ -8,6 +8,7 @@ import torch
 
 from headrace_kernels.attention import hints
 from headrace_kernels.batch import MAX_PREFIXES, Batch, Counts, tiles_of
+from headrace_kernels.lora.tiles import AdapterTiles, tile_word_count, tile_words
 from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.engine.arrangement import Arrangement, StepShape
 from headrace_workers.engine.interface import Limits
@@ -39,10 +40,10 @@ class StepView:
 
 class Staging:
     """The buffer is [counts | tokens | positions | runs | prefills | tiles | prefixes | rotary |
-    first rows | tables... | blocks].
+    first rows | adapters | tables... | blocks].
 
-    `rotary` is empty unless a chunk may have a rotary offset, and `first rows` unless the model has
-    a draft head.
+    `rotary` is empty unless a chunk may have a rotary offset, `first rows` unless the model has a
+    draft head, and `adapters` unless a row of the step has one.
     """
 
     def __init__(
@@ -51,17 +52,18 @@ class Staging:
         self._limits, self._tables = limits, layout.tables
         self._has_offsets = bool(limits.long_from or limits.has_image_axes)
         max_blocks = limits.max_sequences * layout.blocks_to_keep(limits.max_total_tokens)
-        size = sum(self._sizes(max_rows)) + max_blocks
+        largest = StepShape(max_rows, max_rows, has_prefill=True, has_adapters=True)
+        size = sum(self._sizes(largest)) + max_blocks
         self._words = torch.zeros(size, dtype=torch.int32, device=device)
         self._views: dict[StepShape, StepView] = {}  # of decode steps, which are few and frequent
 
     def view(self, shape: StepShape) -> StepView:
         if shape in self._views:
             return self._views[shape]
-        sizes = self._sizes(shape.rows)
+        sizes = self._sizes(shape)
         sections = self._words.split([*sizes, len(self._words) - sum(sizes)])
         counts, tokens, positions, runs, prefills, tiles, prefixes, *rest = sections
-        rotary, first_rows, *tables, blocks = rest
+        rotary, first_rows, adapters, *tables, blocks = rest
         batch = Batch(
             counts,
             positions,
@@ -75,6 +77,7 @@ class Staging:
             prefixes if shape.has_shared_prefix else None,
             rotary if self._has_offsets else None,
             shape.has_drafts,
+            adapters=AdapterTiles(adapters, shape.rows) if shape.has_adapters else None,
         )
         view = StepView(tokens, first_rows, [replace(batch, tables=own) for own in tables])
         if not shape.has_prefill:
@@ -98,7 +101,7 @@ class Staging:
             positions.extend(range(chunk.start, chunk.end))
         positions += array("i", [-1]) * (shape.rows - len(positions))
 
-        rotary, first_rows = array("i"), array("i")
+        rotary, first_rows, adapters = array("i"), array("i"), array("i")
         if self._has_offsets:
             rotary.extend(chunk.rotary_offset + chunk.start + drafts for chunk, drafts in rows)
             for chunk in step.prefills:
@@ -108,6 +111,9 @@ class Staging:
             first_rows = array("i", [slots]) * shape.rows
             for row, chunk in zip([*starts, *prefills[::2]], step.chunks, strict=True):
                 first_rows[row] = chunk.slot
+        if shape.has_adapters:
+            adapter_runs = [(chunk.adapter_slot, chunk.rows) for chunk in step.chunks]
+            adapters = tile_words(adapter_runs, shape.rows, self._limits.adapter_slots)
 
         tables, blocks = [array("i") for _ in range(self._tables)], array("i")
         for index, table_starts in enumerate(tables):
@@ -132,8 +138,8 @@ class Staging:
         )
         words = array("i")
         sections = array("i", counts), tokens, positions, runs, prefills, tiles, prefixes, rotary
-        sizes = self._sizes(shape.rows)
-        for section, size in zip((*sections, first_rows, *tables), sizes, strict=True):
+        sizes = self._sizes(shape)
+        for section, size in zip((*sections, first_rows, adapters, *tables), sizes, strict=True):
             words += section + array("i", [0]) * (size - len(section))
         words += blocks
         self._words[: len(words)].copy_(pinned(words, self._words.device), non_blocking=True)
@@ -143,8 +149,9 @@ class Staging:
             moves = sampler.accepted.index_select(0, upload(lags, self._words.device))
             self.view(shape).advance(moves)
 
-    def _sizes(self, rows: int) -> list[int]:
+    def _sizes(self, shape: StepShape) -> list[int]:
         """Of each section but the last. Prefills and tiles number at most half the rows."""
+        rows = shape.rows
         return [
             len(Counts._fields),
             rows,
@@ -155,5 +162,6 @@ class Staging:
             2 * MAX_PREFIXES + 2 * rows,
             rows if self._has_offsets else 0,
             rows if self._limits.has_draft_head else 0,
+            tile_word_count(rows, self._limits.adapter_slots) if shape.has_adapters else 0,
             *[rows] * self._tables,
         ]

@@ -45,7 +45,7 @@ class Layer:
         if kept_rows is not None:  # the others are in the cache by now, which is all they were for
             rows.keep(kept_rows)
             x, mixed = Normed(residual, self._mixer_norm), mixed.index_select(0, kept_rows)
-        update = self._mixer.output(mixed)
+        update = self._mixer.output(mixed, rows.adapters)
 
         if not spec.parallel:
             residual.add(update, self._mixer_post_norm, spec.update_scale)
@@ -57,7 +57,7 @@ class Layer:
         residual.add(result, self._feed_forward_post_norm, spec.update_scale)
 
         if self._embedding_gate and rows.layer_embeddings is not None:
-            self._embedding_gate.add_to(residual, rows.layer_embeddings[:, self._index])
+            self._embedding_gate.add_to(rows, rows.layer_embeddings[:, self._index])
         if spec.scalar_name:
             residual.rescale(self._scalar)
 
@@ -74,7 +74,8 @@ class Decoder:
 
     def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
         embeddings = inputs.embedded(self._embedding.embed)
-        rows = Rows(Residual(embeddings), inputs.batches[0].positions)
+        batch = inputs.batches[0]
+        rows = Rows(Residual(embeddings), batch.positions, batch.adapters)
         if self._layer_embeddings:
             rows.layer_embeddings = self._layer_embeddings(inputs, embeddings)
         for layer, cache in zip(self._layers, caches, strict=True):

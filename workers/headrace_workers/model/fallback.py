@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from headrace_kernels.attention.attend import Scoring, attend
 from headrace_kernels.attention.paged import Heads
 from headrace_kernels.attention.rotate import rotate_and_store
+from headrace_kernels.lora.tiles import AdapterTiles
 from headrace_kernels.runtime.errors import KernelError
 from headrace_workers.cache.specs import Paged
 from headrace_workers.checkpoint.config import Config
@@ -46,10 +47,13 @@ class _Step:
 class _LinearModule(nn.Module):
     def __init__(self, linear: Linear, in_float32: bool = False) -> None:
         super().__init__()
-        self._apply_linear = linear.in_float32 if in_float32 else linear
+        self._linear, self._in_float32 = linear, in_float32
+        self.adapters: AdapterTiles | None = None  # of the step; transformers would not pass them
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._apply_linear(x.flatten(0, -2).contiguous()).view(*x.shape[:-1], -1)
+        rows, linear = x.flatten(0, -2).contiguous(), self._linear
+        out = linear.in_float32(rows) if self._in_float32 else linear(rows, self.adapters)
+        return out.view(*x.shape[:-1], -1)
 
 
 class BorrowedModel:
@@ -67,6 +71,7 @@ class BorrowedModel:
         # (scaling, capping) is in its outer forward, so that is run around a body that is skipped.
         body = self._model.get_decoder()
         self._body = body.forward
+        self._linears = [each for each in body.modules() if isinstance(each, _LinearModule)]
         body.forward = lambda *_, inputs_embeds, **__: BaseModelOutputWithPastAndCrossAttentions(
             last_hidden_state=inputs_embeds
         )
@@ -74,6 +79,8 @@ class BorrowedModel:
     def forward(self, inputs: StepInputs, caches: Sequence[LayerCache]) -> torch.Tensor:
         step = _Step(inputs, caches, self._heads, self._windows, self._name, self._dtype)
         ids, positions = inputs.token_ids.long()[None], inputs.batches[0].positions.long()[None]
+        for linear in self._linears:
+            linear.adapters = inputs.batches[0].adapters
         with self._on_trial():
             result = self._body(
                 input_ids=ids, position_ids=positions, use_cache=False, headrace_step=step
@@ -209,6 +216,7 @@ def _skeleton(config: Any) -> Any:
 def _fill(model: Any, weights: Weights) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules()}
+    in_body = set(model.get_decoder().modules())
     saved = model.state_dict().keys()
     saved_buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
     stored_head = "embed_out" if weights.has("embed_out.weight") else names[head]  # for GPT-NeoX
@@ -226,6 +234,7 @@ def _fill(model: Any, weights: Weights) -> None:
                 needs_bias=module.bias is not None,
                 exact=module is head,
                 transposed=transposed,
+                takes_adapters=module in in_body,
             )
             model.set_submodule(name, _LinearModule(weights.linear(projection), module is head))
             continue

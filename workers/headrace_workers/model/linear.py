@@ -16,6 +16,8 @@ from headrace_kernels.gemm.packing import Packed, pack
 from headrace_kernels.gemm.quantized import Kind, Matrix, Quantized
 from headrace_kernels.gemm.requantized import Requantized
 from headrace_kernels.gemm.w8a8 import W8A8Matrix, can_multiply, w8a8_gemm
+from headrace_kernels.lora.lora import LoraStack
+from headrace_kernels.lora.tiles import AdapterTiles
 from headrace_workers.checkpoint.experts import ExpertLayout
 from headrace_workers.checkpoint.quantize import MODES, quantize
 
@@ -30,6 +32,7 @@ class Projection:
     exact: bool = False  # never quantized at load
     transposed: bool = False  # a dense weight is stored as [inputs, outputs]
     output_order: torch.Tensor | None = None  # of the first layer: its output for each of ours
+    takes_adapters: bool = True
 
     @property
     def outputs(self) -> int:
@@ -100,6 +103,7 @@ class Linear:
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
+        self.lora: LoraStack | None = None
 
     @classmethod
     def dense(cls, weight: torch.Tensor, bias: torch.Tensor | None = None) -> "Linear":
@@ -135,7 +139,16 @@ class Linear:
             segments.append(Segment(columns, weight, own_bias, requantized))
         return cls(segments)
 
-    def __call__(self, x: torch.Tensor | Pending) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor | Pending, adapters: AdapterTiles | None) -> torch.Tensor:
+        if adapters is None or self.lora is None:
+            return self._base(x)
+        x = x if isinstance(x, torch.Tensor) else x.halves()
+        shrunk = self.lora.shrink(x, adapters)  # meanwhile, the base's gemm fetches its weights
+        out = self._base(x)
+        self.lora.expand(shrunk, adapters, out)
+        return out
+
+    def _base(self, x: torch.Tensor | Pending) -> torch.Tensor:
         first = self.segments[0]
         in_8_bits = first.weight if isinstance(first.weight, W8A8Matrix) else first.requantized
         if in_8_bits and len(x) >= in_8_bits.min_rows:
@@ -175,7 +188,7 @@ class Linear:
             logits = x.new_empty(len(x), weight.outputs, dtype=torch.float32)
             gemm(x, weight, bias, logits)
             return logits
-        return self(x).float()
+        return self._base(x).float()
 
 
 def _placed(matrix: Matrix, like: torch.Tensor) -> Matrix:

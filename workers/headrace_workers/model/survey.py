@@ -43,6 +43,7 @@ class Survey(Reader):
         self.largest_quantized = 0  # values in one gemm
         self.widest_row = 0  # values that one row needs around one gemm, the output head aside
         self.linear_values = 0
+        self.adaptable: list[Projection] = []
         self.layouts: dict[str, Counter[tuple[str, str, Kind | None]]] = defaultdict(Counter)
         self._findings: dict[str, None] = {}
 
@@ -82,6 +83,8 @@ class Survey(Reader):
         )
         if not projection.exact:
             self.widest_row = max(self.widest_row, projection.inputs + projection.outputs)
+        if projection.takes_adapters:
+            self.adaptable.append(projection)
         return Linear([])
 
     def experts(self, layout: ExpertLayout, router: Router, gating: Gating) -> Experts:

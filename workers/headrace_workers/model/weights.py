@@ -16,6 +16,7 @@ from headrace_kernels.experts.stack import MixedFormats, Projected, Run, stack
 from headrace_kernels.gemm.embed import Table
 from headrace_kernels.gemm.packing import pack
 from headrace_kernels.gemm.quantized import Kind, Quantized, as_dense
+from headrace_kernels.lora.lora import LoraStack
 from headrace_workers.checkpoint import formats
 from headrace_workers.checkpoint.experts import Expert, ExpertLayout, StoredExperts, joined
 from headrace_workers.checkpoint.formats.layer import (
@@ -134,10 +135,12 @@ class Loader(Reader):
         advance: Callable[[int], None],
         experts_on_demand: bool = False,
         eight_bit: EightBit | None = None,
+        lora_for: Callable[[Projection], LoraStack] | None = None,
     ) -> None:
         super().__init__(checkpoint, Inventory(checkpoint.tensors, naming), mode, device)
         self._dtype, self._advance, self._experts_on_demand = dtype, advance, experts_on_demand
         self._eight_bit, self._has_expanded_experts = eight_bit or EightBit(), False
+        self._lora_for = lora_for
 
     def shared(self, embedding: str, head: str) -> str | None:
         name = super().shared(embedding, head)
@@ -184,6 +187,8 @@ class Loader(Reader):
             projection,
             EightBit() if projection.exact else self._eight_bit,
         )
+        if self._lora_for and projection.takes_adapters:
+            linear.lora = self._lora_for(projection)
         self._advance(projection.outputs * projection.inputs)
         return linear
 

@@ -13,6 +13,7 @@ import torch
 from headrace_kernels.elementwise.activation import activate, activate_reference
 from headrace_kernels.runtime.errors import KernelError
 from headrace_workers.checkpoint.interface import Checkpoint
+from headrace_workers.engine.adapter_slots import DeviceSlots
 from headrace_workers.engine.arrangement import StepShape
 from headrace_workers.engine.core import BatchingEngine
 from headrace_workers.engine.graphs import Graphs, graph_shapes
@@ -41,6 +42,8 @@ def load_engine(
     phases = phases or Phases()
     plan = _plan(checkpoint, options, phases)
     hardware, memory = plan.hardware, plan.memory
+    room = plan.adapter_room
+    slots = DeviceSlots(room, hardware.device, plan.dtype) if room else None
     with phases("test kernel"):
         run_test_kernel(hardware)
     with _explaining_memory(plan):
@@ -54,6 +57,7 @@ def load_engine(
                 advance,
                 memory.experts_on_demand,
                 plan.eight_bit,
+                slots.stack_for if slots else None,
             )
             model = plan.blueprint.build(loader, memory.limits.max_total_tokens)
         tower = _load_tower(plan, phases)
@@ -68,7 +72,9 @@ def load_engine(
     device = f"{hardware.device} ({hardware.name})" if hardware.is_gpu else "cpu"
     dtype = str(plan.dtype).removeprefix("torch.")
     images = plan.vision.processor if isinstance(plan.vision, TowerPlan) else plan.vision
-    return LoadedEngine(engine, device, dtype, weight_bytes, _fingerprint(plan), images)
+    return LoadedEngine(
+        engine, device, dtype, weight_bytes, _fingerprint(plan), images, slots, options.adapters
+    )
 
 
 def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> StartupPlan:

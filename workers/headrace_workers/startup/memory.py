@@ -14,6 +14,7 @@ from headrace_workers.checkpoint.quantize import MODES
 from headrace_workers.engine.images import KEPT_IMAGES
 from headrace_workers.engine.interface import MAX_DRAFTS, EngineOptions, Limits
 from headrace_workers.errors import StartupError
+from headrace_workers.model.adapters import AdapterRoom
 from headrace_workers.model.interface import Blueprint
 from headrace_workers.model.survey import Survey
 from headrace_workers.startup.hardware import Hardware
@@ -39,6 +40,7 @@ class MemoryPlan:
     cache_bytes: int
     free_bytes: int
     experts_on_demand: bool = False  # a CPU reads them from their files at each use
+    adapter_bytes: int = 0  # of the weights, those of the slots for adapters
 
     @property
     def cache_tokens(self) -> int:
@@ -54,8 +56,9 @@ class MemoryPlan:
         if self.layout.state_blocks:
             state_bytes = self.layout.state_blocks * self.layout.block_bytes
             states = f", less {state_bytes / 1e6:,.1f} MB for each further sequence's state"
+        slots = f" ({gigabytes(self.adapter_bytes)} for adapters)" if self.adapter_bytes else ""
         return (
-            f"weights {gigabytes(self.weight_bytes)} + cache {gigabytes(self.cache_bytes)} "
+            f"weights {gigabytes(self.weight_bytes)}{slots} + cache {gigabytes(self.cache_bytes)} "
             f"({self.cache_tokens:,} tokens{states}) + scratch "
             f"{gigabytes(self.scratch_bytes)} = {gigabytes(total)}, "
             f"of {gigabytes(self.free_bytes)} free"
@@ -74,6 +77,7 @@ def plan_memory(
     options: EngineOptions,
     experts_on_demand: bool = False,
     tower: TowerPlan | None = None,
+    adapters: AdapterRoom | None = None,
 ) -> MemoryPlan:
     """The largest plan that fits, or if none does, the smallest that the options allow."""
     roomy = hardware.free_bytes > 40 * _GB
@@ -86,6 +90,8 @@ def plan_memory(
         rough = MODES["int4"]
         weights += packed_bytes(rough.kind, model.vocab, model.width, rough.groups(model.width))
     cache_dtype = torch.float8_e4m3fn if options.fp8_cache else dtype
+    adapter_bytes = adapters.values * dtype.itemsize if adapters else 0
+    weights += adapter_bytes
     layout = CacheLayout.of(model.caches, cache_dtype.itemsize)
     recurrent = layout.state_blocks > 0
     drafts = 0 if not options.speculate else RING - 1 if recurrent else MAX_DRAFTS
@@ -133,7 +139,7 @@ def plan_memory(
     scratch += context * model.position_bytes
     cache_bytes = blocks * layout.block_bytes
     return MemoryPlan(
-        replace(limits, max_total_tokens=context),
+        replace(limits, max_total_tokens=context, adapter_slots=adapters.slots if adapters else 0),
         layout,
         cache_dtype,
         blocks,
@@ -142,6 +148,7 @@ def plan_memory(
         cache_bytes,
         hardware.free_bytes,
         experts_on_demand,
+        adapter_bytes,
     )
 
 

@@ -8,6 +8,9 @@ import torch
 
 from headrace_kernels.gemm.quantized import Kind
 from headrace_kernels.gemm.w8a8 import FP8_CAPABILITY
+from headrace_kernels.lora.lora import RANK_MULTIPLE
+from headrace_kernels.runtime import round_up
+from headrace_workers.checkpoint.adapter import open_adapter
 from headrace_workers.checkpoint.config import Config
 from headrace_workers.checkpoint.formats import refuse_foreign_formats
 from headrace_workers.checkpoint.formats.activations import declared_kinds
@@ -18,6 +21,7 @@ from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
 from headrace_workers.images.interface import NoImages
 from headrace_workers.model import decoder
+from headrace_workers.model.adapters import AdapterRoom
 from headrace_workers.model.families import FAMILIES
 from headrace_workers.model.interface import Blueprint
 from headrace_workers.model.linear import EightBit
@@ -35,6 +39,7 @@ _ALIASES = {  # Text Generation Inference's names
     "bitsandbytes-nf4": "nf4",
     "bitsandbytes-fp4": "fp4",
 }
+_SPARE_ADAPTER_SLOTS = 2
 _PREPARED = (
     "gptq",
     "awq",
@@ -55,6 +60,7 @@ class StartupPlan:
     memory: MemoryPlan
     eight_bit: EightBit
     vision: TowerPlan | NoImages
+    adapter_room: AdapterRoom | None
 
 
 def read_blueprint(config: Config) -> Blueprint:
@@ -132,15 +138,16 @@ def _plan(
     if mode:
         survey = surveyed(mode)
     dtype = choose_dtype(options.dtype, checkpoint.config, hardware)
+    room = _plan_adapters(options, survey, blueprint)
 
     tower, on_demand = vision if isinstance(vision, TowerPlan) else None, False
     if not hardware.is_gpu:
-        dtype, on_demand = _economize(blueprint, survey, tower, hardware, dtype, options)
+        dtype, on_demand = _economize(blueprint, survey, tower, room, hardware, dtype, options)
 
     def replan(
         survey: Survey = survey, options: EngineOptions = options, tower: TowerPlan | None = tower
     ) -> MemoryPlan:
-        return plan_memory(blueprint, survey, hardware, dtype, options, on_demand, tower)
+        return plan_memory(blueprint, survey, hardware, dtype, options, on_demand, tower, room)
 
     memory = replan()
 
@@ -161,7 +168,7 @@ def _plan(
     require_fit(memory, hardware, remedies)
     eight_bit = choose_activations(checkpoint, survey, hardware, options)
     return StartupPlan(
-        checkpoint, blueprint, mode, survey, hardware, dtype, memory, eight_bit, vision
+        checkpoint, blueprint, mode, survey, hardware, dtype, memory, eight_bit, vision, room
     )
 
 
@@ -191,10 +198,29 @@ def choose_activations(
     return EightBit(frozenset(declared_kinds(checkpoint.quantization) & stored & usable))
 
 
+def _plan_adapters(
+    options: EngineOptions, survey: Survey, blueprint: Blueprint
+) -> AdapterRoom | None:
+    """Also refuses any of the given adapters that does not fit the model."""
+    given = [open_adapter(source) for source in options.adapters.values()]
+    slots = options.max_adapters
+    if slots is None:
+        slots = len(given) + _SPARE_ADAPTER_SLOTS if given else 0
+    if not (slots or given):
+        return None
+    rank = options.max_adapter_rank or max((adapter.rank for adapter in given), default=1)
+    rank = round_up(rank, RANK_MULTIPLE)
+    room = AdapterRoom(max(slots, len(given)), rank, survey.adaptable, blueprint.naming)
+    for adapter in given:
+        room.fit(adapter)
+    return room
+
+
 def _economize(
     blueprint: Blueprint,
     survey: Survey,
     tower: TowerPlan | None,
+    room: AdapterRoom | None,
     cpu: Hardware,
     dtype: torch.dtype,
     options: EngineOptions,
@@ -205,7 +231,7 @@ def _economize(
     if survey.expert_values:
         choices += [(own, True) for own in dtypes]
     for own, on_demand in choices:
-        if plan_memory(blueprint, survey, cpu, own, options, on_demand, tower).fits:
+        if plan_memory(blueprint, survey, cpu, own, options, on_demand, tower, room).fits:
             if own != dtype:
                 log.warning("float32 does not fit in memory, so using bfloat16, which is slower.")
             if on_demand:

@@ -50,6 +50,11 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
             checkpoint.weight_names()
 
     if isinstance(checkpoint, FolderCheckpoint) and checkpoint.makes_embeddings:
+        if settings.engine.adapters:
+            raise StartupError(
+                f"{settings.model} generates no text, and only models that do can take --lora. "
+                "Merge the adapter into the model, and serve that."
+            )
         with phases("import torch"):
             import_torch()
             from headrace_workers.embedding.encoder import Encoder

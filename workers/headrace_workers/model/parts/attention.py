@@ -117,7 +117,7 @@ class Attention:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Adds the rows to the cache, and returns their queries and any gates."""
         heads = self.spec.heads
-        qkv, gates = self.qkv(x), None
+        qkv, gates = self.qkv(x, batch.adapters), None
         if self.spec.output_gate:
             gates, qkv = qkv.tensor_split([heads.queries * heads.dim], dim=1)
         blocks = cache.paged(heads)

@@ -69,7 +69,7 @@ class DeltaNet:
 
     def mix(self, x: Normed, batch: Batch, cache: LayerCache) -> torch.Tensor:
         heads = self.spec.heads
-        gates = self.gates(x)
-        qkv, z = self.qkvz(x).tensor_split([heads.channels], dim=1)
+        gates = self.gates(x, batch.adapters)
+        qkv, z = self.qkvz(x, batch.adapters).tensor_split([heads.channels], dim=1)
         mixed = delta_net(qkv, gates, cache.states(), batch, heads, self.weights)
         return gate(mixed, z, self.spec.output_gate, self.norm)

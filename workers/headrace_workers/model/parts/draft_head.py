@@ -17,7 +17,10 @@ from headrace_workers.model.spec import FeedForward, FeedForwardSpec
 
 
 class _InEightBits:
-    """`Weights` whose dense layers take half the time to read. A draft need not be exact."""
+    """`Weights` whose dense layers take half the time to read, and take no adapters.
+
+    A draft need not be exact.
+    """
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
@@ -26,7 +29,7 @@ class _InEightBits:
         return getattr(self._weights, name)
 
     def linear(self, projection: Projection) -> Linear:
-        return self._weights.linear(projection).rough("int8")
+        return self._weights.linear(replace(projection, takes_adapters=False)).rough("int8")
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,9 @@ class Mtp:
     def forward(self, before: torch.Tensor, inputs: StepInputs, cache: LayerCache) -> torch.Tensor:
         residual, batch = self._joined(before, inputs), cache.batch(inputs)
         mixed = self.attention.mix(Normed(residual, self.attention_norm), batch, cache)
-        residual.add(self.attention.output(mixed))
+        residual.add(self.attention.output(mixed, None))
         x = Normed(residual, self.feed_forward_norm)
-        residual.add(self.feed_forward(x, Rows(residual, batch.positions)))
+        residual.add(self.feed_forward(x, Rows(residual, batch.positions, None)))
         return residual.normed(self.final_norm)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -102,6 +105,5 @@ class Mtp:
 
     def _joined(self, before: torch.Tensor, inputs: StepInputs) -> Residual:
         tokens = Residual(inputs.embedded(self.embedding.embed)).normed(self.embedding_norm)
-        return Residual(
-            self.join(torch.cat([tokens, Residual(before).normed(self.hidden_norm)], 1))
-        )
+        both = torch.cat([tokens, Residual(before).normed(self.hidden_norm)], 1)
+        return Residual(self.join(both, None))

@@ -27,7 +27,7 @@ class EmbeddingSpec:
         table = weights.table(stored, self.vocab, self.width, is_head=bool(shared))
         if shared:
             return Embedding(self, table, Linear([Segment(slice(0, self.vocab), table, None)]))
-        head = Projection({_HEAD: self.vocab}, self.width, exact=True)
+        head = Projection({_HEAD: self.vocab}, self.width, exact=True, takes_adapters=False)
         return Embedding(self, table, weights.linear(head))
 
 

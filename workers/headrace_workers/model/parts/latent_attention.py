@@ -102,9 +102,10 @@ class LatentAttention:
     def mix(self, x: Normed, batch: Batch, cache: LayerCache) -> torch.Tensor:
         spec, heads, rows = self.spec, self.spec.heads, len(x)
         rotated = spec.rotated_dim
-        rotated_key, latent, query_input = self.down(x).tensor_split([rotated, heads.dim], dim=1)
-        q = self.query(_normed(query_input, self.query_norm) if self.query_norm else x)
-        q = q.view(rows, heads.queries, -1)
+        down = self.down(x, batch.adapters)
+        rotated_key, latent, query_input = down.tensor_split([rotated, heads.dim], dim=1)
+        q_input = _normed(query_input, self.query_norm) if self.query_norm else x
+        q = self.query(q_input, batch.adapters).view(rows, heads.queries, -1)
 
         qk = q.new_empty(rows, heads.queries + 1, heads.dim)
         qk[:, :-1, :rotated] = q[..., :rotated]

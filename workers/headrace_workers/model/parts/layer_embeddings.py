@@ -10,7 +10,7 @@ from headrace_kernels.gemm.embed import Table, embed
 from headrace_workers.model.interface import StepInputs
 from headrace_workers.model.linear import Linear, Projection, Weights
 from headrace_workers.model.parts.norm import NormSpec
-from headrace_workers.model.parts.residual import Residual
+from headrace_workers.model.parts.residual import Rows
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class LayerEmbeddings:
         if inputs.images:
             token_ids = token_ids.index_fill(0, inputs.images.rows, self.spec.pad_token)
         looked_up = embed(self.table, token_ids).view(-1, size)
-        projected = self.projection(embeddings.to(self.table.dtype)).view(-1, size)
+        adapters = inputs.batches[0].adapters
+        projected = self.projection(embeddings.to(self.table.dtype), adapters).view(-1, size)
         both = add_norm(projected.float(), None, self.norm).add_(looked_up, alpha=size**0.5)
         return both.mul_(2**-0.5).view(len(token_ids), -1, size)
 
@@ -68,6 +69,7 @@ class EmbeddingGate:
     projection: Linear
     post_norm: Norm
 
-    def add_to(self, residual: Residual, embeddings: torch.Tensor) -> None:
-        both = torch.cat([self.gate(residual.settled()), embeddings], dim=1)
-        residual.add(self.projection(activate(both, self.activation, gated=True)), self.post_norm)
+    def add_to(self, rows: Rows, embeddings: torch.Tensor) -> None:
+        both = torch.cat([self.gate(rows.residual.settled(), rows.adapters), embeddings], dim=1)
+        inner = activate(both, self.activation, gated=True)
+        rows.residual.add(self.projection(inner, rows.adapters), self.post_norm)

@@ -45,8 +45,9 @@ class Mlp:
     down: Linear
 
     def __call__(self, x: Normed, rows: Rows) -> torch.Tensor:
-        inner = _Activated(self.up(x), self.spec)
-        return self.down(inner if self.divisor is None else inner.halves() / self.divisor)
+        inner = _Activated(self.up(x, rows.adapters), self.spec)
+        divided = inner if self.divisor is None else inner.halves() / self.divisor
+        return self.down(divided, rows.adapters)
 
 
 @dataclass(frozen=True)

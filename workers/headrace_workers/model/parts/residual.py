@@ -6,6 +6,7 @@ import torch
 
 from headrace_kernels.elementwise.norm import Norm, Update, add_norm, add_norm_quantized
 from headrace_kernels.elementwise.quantize_rows import QuantizedRows, Rounding
+from headrace_kernels.lora.tiles import AdapterTiles
 
 
 class Residual:
@@ -73,9 +74,11 @@ class Normed:
 class Rows:
     residual: Residual
     positions: torch.Tensor  # negative for padding
+    adapters: AdapterTiles | None
     layer_embeddings: torch.Tensor | None = None  # [rows, layers, size]
 
     def keep(self, rows: torch.Tensor) -> None:
+        assert self.adapters is None, "their tiles name the rows of the whole step"
         self.residual.keep(rows)
         self.positions = self.positions.index_select(0, rows)
         if self.layer_embeddings is not None:

@@ -1,7 +1,7 @@
 """What LoRA adapters cost on the GPU.
 
     python -m benchmarks.lora serve SCRATCH_FOLDER [--model llama-8b-gptq] [--workloads c32]
-    python -m benchmarks.lora layer [--rows 32,512,8192] [--tilings 8,4,16,4 16,4,8,4]
+    python -m benchmarks.lora layer [--rows 32,512,8192] [--tilings 8,4,16,4 4,4,16,4]
 
 `serve` runs `load.py` on the base of a server without adapters; and on the base, one adapter and
 all the adapters of a server that has eight. They are random, of rank 16, and on every projection.

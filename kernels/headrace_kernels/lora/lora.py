@@ -24,8 +24,9 @@ class LoraTiling:
     expand_warps: int
 
 
-# With few rows only latency counts, so the blocks together hold all of A before x is ready.
-TILINGS = {SMALL_TILE_ROWS: LoraTiling(8, 4, 16, 4), LARGE_TILE_ROWS: LoraTiling(8, 2, 4, 4)}
+# Fitted on an H100. With few rows only latency counts, so the blocks together hold all of A before
+# x is ready.
+TILINGS = {SMALL_TILE_ROWS: LoraTiling(16, 4, 8, 4), LARGE_TILE_ROWS: LoraTiling(8, 2, 4, 8)}
 _BLOCKS_A_MULTIPROCESSOR = 4  # beyond which more splits gain nothing
 
 

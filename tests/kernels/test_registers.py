@@ -8,7 +8,12 @@ from itertools import product
 import pytest
 import torch
 
-from headrace_kernels.attention.attend import MAX_SPLITS, decode_tiling, hopper_constants
+from headrace_kernels.attention.attend import (
+    MAX_SPLITS,
+    decode_tiling,
+    hopper_constants,
+    prefix_constants,
+)
 from headrace_kernels.attention.paged import Heads
 from headrace_kernels.elementwise.quantize_rows import Rounding
 from headrace_kernels.experts.route import Rule, route_constants
@@ -43,7 +48,15 @@ from headrace_kernels.runtime.resources import resources_of
 TARGETS = {"sm_75": 75, "sm_80": 80, "sm_86": 86, "sm_89": 89, "sm_90a": 90, "sm_120": 120}
 ATTENTION = [Heads(32, 8, 64), Heads(32, 8, 128), Heads(24, 4, 256)]
 WIDE_ATTENTION = [Heads(32, 4, 512), Heads(20, 1, 576, latent=512)]
-ROTARY = {"ROTARY_PAIRS": 32, "SPAN": 32, "KV_PARTS": 2, "WARP_HEADS": 2, "NORMS_VALUES": 1}
+ROTARY = {
+    "ROTARY_PAIRS": 32,
+    "SPAN": 32,
+    "KV_PARTS": 2,
+    "WARP_HEADS": 2,
+    "AXIS_1_PAIRS": 11,
+    "AXIS_2_PAIRS": 10,
+    "NORMS_VALUES": 1,
+}
 RULES = [
     Rule(512, 10, shared=True, gates_shared=True),
     Rule(256, 8, sigmoid=True, groups=8, top_groups=4, shared=True),
@@ -155,8 +168,15 @@ def choices_of(name, capability):
             for cache in ({}, {"FP8_CACHE": 1})
             for warps in {decode_tiling(n, 132, heads.dim)[0] for n in (1, 4096)}
         ],
-        "attend_prefill": map(paged, ATTENTION + WIDE_ATTENTION),
-        "attend_prefill_hopper": [paged(heads) | hopper_constants(heads) for heads in ATTENTION],
+        "attend_prefill": [
+            *map(paged, ATTENTION + WIDE_ATTENTION),
+            paged(ATTENTION[2]) | {"LOOKS_AHEAD": 1},
+        ],
+        "attend_prefill_hopper": [
+            paged(heads) | hopper_constants(heads) | {"LOOKS_AHEAD": ahead}
+            for heads, ahead in product(ATTENTION, (0, 1))
+        ],
+        "attend_shared_prefix_hopper": [paged(own) | prefix_constants(own) for own in ATTENTION],
         "attend_shared_prefix": map(paged, ATTENTION + WIDE_ATTENTION),
         "copy_blocks": [{}],
         "delta_convolve": [STATE],
@@ -179,7 +199,7 @@ def choices_of(name, capability):
         "gemm_w8a8_hopper": [
             {"INPUTS": 4096, "INT8_CODES": in_int8}
             | w8a8_hopper.constants_of(w8a8_hopper.choose_tiling(rows, 4096, 4096, 132))
-            for rows in (*w8a8_hopper.BLOCK_ROWS, w8a8_hopper.MAX_ROWS)
+            for rows in (*w8a8_hopper.BLOCK_ROWS, 256, 8192)
             for in_int8 in (0, 1)
         ],
         "gemm_hopper": hopper_gemms(),

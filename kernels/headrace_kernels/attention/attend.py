@@ -10,7 +10,7 @@ from headrace_kernels.attention.paged import BLOCK_TOKENS, Heads, cache_constant
 from headrace_kernels.batch import TILE_ROWS, Batch
 from headrace_kernels.runtime import Gpu, ceil_div, require
 from headrace_kernels.runtime.arrivals import arrivals
-from headrace_kernels.runtime.kernel import Argument, Kernel
+from headrace_kernels.runtime.kernel import Argument, ByValue, Kernel
 from headrace_kernels.runtime.tensor_map import tensor_map
 
 MAX_SPLITS = 32
@@ -45,8 +45,7 @@ def attend(
     if batch.max_decodes:
         shares = batch.prefixes is not None and scoring.window is None
         launch.decode(launch.shared_prefix() if shares else None)
-    suits_wgmma = heads.padded_dim in (64, 128, 256) and not heads.latent and cache.itemsize == 2
-    if batch.has_prefill and gpu.is_hopper and suits_wgmma:
+    if batch.has_prefill and launch.suits_wgmma:
         launch.prefill_on_hopper()
     elif batch.has_prefill:
         launch.prefill()
@@ -63,6 +62,11 @@ class _Launch:
     heads: Heads
     scoring: Scoring
 
+    @property
+    def suits_wgmma(self) -> bool:
+        has_usual_heads = self.heads.padded_dim in (64, 128, 256) and not self.heads.latent
+        return self.gpu.is_hopper and has_usual_heads and self.cache.itemsize == 2
+
     def shared_prefix(self) -> torch.Tensor:
         """Partial softmaxes over the prefixes that decodes have in common."""
         batch, heads = self.batch, self.heads
@@ -70,16 +74,21 @@ class _Launch:
         splits = 16 if 8 * heads.kv * query_tiles <= self.gpu.multiprocessors else 8
         shape = (batch.max_decodes, heads.queries, splits, heads.padded_value_dim + 2)
         partials = self.queries.new_empty(shape, dtype=torch.float32)
-        self._kernel("attend_shared_prefix").launch(
+        cache: Argument = self.cache
+        if self.suits_wgmma:
+            kernel = self._kernel("attend_shared_prefix_hopper", **prefix_constants(heads))
+            cache = self._cache_map()
+        else:
+            kernel = self._kernel("attend_shared_prefix")
+        kernel.launch(
             (splits, heads.kv, query_tiles + 3),  # each further prefix may start a tile
             _prefill_threads(self.heads),
             partials=partials,
             queries=self.queries,
-            cache=self.cache,
+            cache=cache,
             counts=batch.counts,
             prefixes=batch.prefixes,
             rows=batch.rows,
-            positions=batch.positions,
             tables=batch.tables,
             blocks=batch.blocks,
             scale=self.scoring.scale,
@@ -120,7 +129,7 @@ class _Launch:
         )
 
     def prefill_on_hopper(self) -> None:
-        heads, cache, dim = self.heads, self.cache, self.heads.padded_dim
+        heads, dim = self.heads, self.heads.padded_dim
         constants = hopper_constants(heads) | {"LOOKS_AHEAD": self._lookahead is not None}
         warpgroups, atoms = constants["WARPGROUPS"], dim // 64
         query_axes = (
@@ -128,24 +137,28 @@ class _Launch:
             (self.batch.rows, heads.queries * dim, TILE_ROWS),
             (heads.queries * atoms, 64, warpgroups * atoms),
         )
-        # A box is one KV head of one block. It lands as [8 positions][key, value][atom].
-        extent = (len(cache) - 1) * cache.stride(0) + heads.kv * cache.stride(1)
-        cache_axes = (
-            (64, 1, 64),
-            (8, dim, 8),
-            (atoms, 64, atoms),
-            (2, BLOCK_TOKENS * dim, 2),
-            (extent // (8 * dim) - 2, 8 * dim, 2),
-        )
         self._kernel("attend_prefill_hopper", **constants).launch(
             (self.gpu.multiprocessors, 1, 1),
             128 * (warpgroups + 1),
             queries=tensor_map(self.queries, query_axes, swizzled=True),
-            cache=tensor_map(cache, cache_axes, swizzled=True),
+            cache=self._cache_map(),
             tiles=self.batch.tiles,
             lookahead=self._lookahead,
             **self._arguments(),
         )
+
+    def _cache_map(self) -> ByValue:
+        """A box is one KV head of one block. It lands as [8 positions][key, value][atom]."""
+        cache, dim = self.cache, self.heads.padded_dim
+        extent = (len(cache) - 1) * cache.stride(0) + self.heads.kv * cache.stride(1)
+        axes = (
+            (64, 1, 64),
+            (8, dim, 8),
+            (dim // 64, 64, dim // 64),
+            (2, BLOCK_TOKENS * dim, 2),
+            (extent // (8 * dim) - 2, 8 * dim, 2),
+        )
+        return tensor_map(cache, axes, swizzled=True)
 
     @property
     def _lookahead(self) -> torch.Tensor | None:
@@ -193,6 +206,12 @@ def hopper_constants(heads: Heads) -> dict[str, int]:
     ring_bytes = 3 * keys * 4 * heads.padded_dim
     query_bytes = warpgroups * TILE_ROWS * 2 * heads.padded_dim
     return {"WARPGROUPS": warpgroups, "KEYS": keys, "SHARED_BYTES": ring_bytes + query_bytes + 2048}
+
+
+def prefix_constants(heads: Heads) -> dict[str, int]:
+    stages, row_bytes = 3 if heads.padded_dim <= 64 else 2, 2 * heads.padded_dim
+    shared_bytes = (2 * stages + 1) * TILE_ROWS * row_bytes + 2048
+    return {"KEYS": TILE_ROWS, "STAGES": stages, "SHARED_BYTES": shared_bytes}
 
 
 def attend_reference(

@@ -15,7 +15,6 @@
 constexpr int HEAD_TILES_PER_KV = (GROUP_HEADS + 7) / 8;
 constexpr int HEAD_TILES = KV_HEADS * HEAD_TILES_PER_KV;
 constexpr int HEAD_LANES = 32 * WARPS / 8;  // the threads that merge one head
-constexpr int EARLY_TURNS = 2;  // whose blocks L2 fetches while the previous kernel runs
 constexpr int MERGED_AT_ONCE = WIDE ? 2 : 8;
 
 // A block's part of one row's context.
@@ -62,9 +61,6 @@ attend_decode(u16* out, const u16* queries, const Cached* cache, const Counts* c
 
     int index = first / BLOCK + split * TEAMS + team;
     int block = table[min(index, last / BLOCK)];
-    const int early_turn = thread % (32 * TEAM), early = index + early_turn * splits * TEAMS;
-    if (early_turn < EARLY_TURNS && early <= last / BLOCK)
-      prefetch_block(cache, table[early], kv_head);
     await_previous_kernel();
 
     // A chunk past the head's end reads the last one again, and meets a query of zeros.

@@ -6,21 +6,12 @@
 //
 // A warpgroup starts a step's query-key gemm together with the last step's value gemm. Two
 // warpgroups take turns at that, so that one's softmax overlaps the other's gemms.
-#include "hopper.cuh"
-#include "prefill_softmax.cuh"
+#include "prefill_wgmma.cuh"
 
 constexpr int STAGES = 3, CONSUMERS = 128 * WARPGROUPS;
 constexpr int ITEMS_PER_KV = (GROUP_HEADS + WARPGROUPS - 1) / WARPGROUPS;
 constexpr int ITEMS_PER_TILE = ITEMS_PER_KV * KV_HEADS;
 enum NamedBarrier { FIRST_TURN = 1, SECOND_TURN, CLEARED };
-
-struct KeyGroup {  // 8 positions, in swizzled atoms of 64 dimensions
-  u16 keys[DIM / 64][8][64], values[DIM / 64][8][64];
-};
-using Stage = KeyGroup[KEYS / 8];
-using Queries = u16[DIM / 64][64][64];
-using Scores = float[KEYS / 8][4];
-using Weights = u32[KEYS / 16][4];
 
 struct Shared {
   Stage ring[STAGES];
@@ -57,8 +48,7 @@ __device__ inline void fetch(Shared& shared, const Item& item, const TensorMap& 
     if (lane == 0) shared.full[stage].arrive_expecting(sizeof(Stage));
     __syncwarp();
     if (lane < KEYS / BLOCK)
-      tma_load_5d(&shared.ring[stage][2 * lane], cache, shared.full[stage],
-                block * (BLOCK_STRIDE / (8 * DIM)) + item.kv_head * 4);
+      fetch_block(shared.ring[stage], lane, cache, shared.full[stage], block, item.kv_head);
     if (step == 0 && lane == 0) {
       if (round) shared.queries_empty.wait(round - 1);
       shared.queries_full.arrive_expecting(sizeof(shared.queries));
@@ -80,33 +70,12 @@ __device__ inline void clear_values(Stage& stage, int first_key) {
   await_signal(CLEARED, CONSUMERS);
 }
 
-__device__ inline void start_keys(Scores& scores, const Queries& q, const Stage& stage) {
-  UNROLL for (int k = 0; k < DIM / 16; ++k)
-    wgmma(scores, wgmma_descriptor(&q[k / 4][0][k % 4 * 16], 1024),
-          wgmma_descriptor(&stage[0].keys[k / 4][0][k % 4 * 16], sizeof(KeyGroup)), k);
-  wgmma_commit();
-}
-
-__device__ inline void start_values(PrefillSoftmax& softmax, const Weights& weights,
-                                    const Stage& stage) {
-  UNROLL for (int k = 0; k < KEYS / 16; ++k)
-    wgmma<1>(softmax.sums, weights[k],
-             wgmma_descriptor(stage[2 * k].values, sizeof(KeyGroup), 1024));
-  wgmma_commit();
-}
-
 __device__ inline void weigh(PrefillSoftmax& softmax, Scores& scores, const QueryTile& tile,
                              int start, float scale, float cap) {
   fence_registers(scores);
   softmax.weigh(scores, scale, cap, tile.sees_all(start, KEYS),
                 [&](int r, int key) { return tile.hides(r, start + key); });
   fence_registers(scores);
-}
-
-__device__ inline void prepare(PrefillSoftmax& softmax, Weights& weights, const Scores& scores) {
-  softmax.prepare(weights, scores);
-  fence_registers(weights);
-  fence_registers(softmax.sums);
 }
 
 __device__ inline void leave(Barrier& barrier) {

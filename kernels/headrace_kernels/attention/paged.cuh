@@ -60,10 +60,6 @@ __device__ inline i64 key_offset(int block, int kv_head, int position) {
   return i64(block) * BLOCK_STRIDE + (kv_head * 2 * BLOCK + position % BLOCK) * DIM;
 }
 
-__device__ inline void prefetch_block(const Cached* cache, int block, int kv_head) {
-  prefetch(cache + key_offset(block, kv_head, 0), (LATENT ? 1 : 2) * BLOCK * DIM * sizeof(Cached));
-}
-
 // How many blocks divide a shared prefix. Several prefixes fill the GPU with fewer each.
 __device__ inline int used_splits(int most, const Counts* counts) {
   return counts->prefixes > 2 ? min(most, 8) : most;

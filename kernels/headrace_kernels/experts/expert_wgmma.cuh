@@ -36,8 +36,7 @@ struct Shared {
                         const float* all_weights) {
     if (threadIdx.x == 0)
       for (int step = 0; step < min(STAGES, steps); ++step) fetch_x(x, tile, step);
-    if (GATED) return;
-    for (int row = threadIdx.x; row < ROWS; row += THREADS) {
+    for (int row = threadIdx.x; !GATED && row < ROWS; row += THREADS) {
       const int pair = all_pairs[tile.first + min(row, tile.rows - 1)];
       pairs[row] = pair, weights[row] = all_weights[pair];
     }

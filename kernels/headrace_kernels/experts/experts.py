@@ -80,11 +80,11 @@ class PackedExperts:
                 gpu.compile_ahead(tiling.kernel, dtype, [self.constants(stack, tiling)])
 
     def constants(self, stack: Stack, tiling: Tiling) -> dict[str, int | str]:
-        is_gated = stack is self.stacks.gated
+        is_gated, in_int8 = stack is self.stacks.gated, self.rounding == Rounding(torch.int8)
         return {
             **stack.constants,
             **tiling.constants,
-            **(self.rounding.constants if self.rounding and isinstance(tiling, W8A8Tiling) else {}),
+            **({"INT8_CODES": in_int8} if isinstance(tiling, W8A8Tiling) else {}),
             "EXPERT_M_TILES": stack.m_tiles,
             "PARTS": self.router.rule.parts,
             "GATED": is_gated,

@@ -3,7 +3,8 @@
 // The weights are mma's A operand, so an m-tile is 16 outputs and an n-tile is 8 rows of x. A block
 // owns M_TILES x N_TILES of them over all inputs, so blocks never talk. Its WARPS divide the inputs
 // and add up in shared memory. Weights go from memory straight to registers, DEPTH tiles ahead of
-// their use; the first are fetched while the previous kernel still runs.
+// their use; the first are fetched while the previous kernel still runs. Memory would idle as the
+// last blocks add up, so each block ends by having L2 fetch some of the next gemm's weights.
 //
 // If STAGED, x has one row, which is first copied to shared memory. Read from global memory, each
 // piece of it would queue behind the weights that were fetched ahead.
@@ -15,7 +16,7 @@ constexpr int ROUNDS = (TILES + WARPS - 1) / WARPS;
 // Registers are capped so that RESIDENT blocks fit on a multiprocessor together.
 KERNEL(32 * WARPS, RESIDENT)
 gemm(Out* out, const u16* x, const uint4* codes, const u32* scales, const u16* bias, int rows,
-     int outputs, int out_stride) {
+     int outputs, int out_stride, const u8* next_weights, int next_bytes) {
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int first_row = blockIdx.x * N_TILES * 8, first_m = blockIdx.y * M_TILES;
 
@@ -48,6 +49,10 @@ gemm(Out* out, const u16* x, const uint4* codes, const u32* scales, const u16* b
       if (exists(round + i)) accumulate(sums, ring[i], x, starts, tile_of(round + i));
       if (ROUNDS > DEPTH) fetch(ring[i], round + i + DEPTH);
     }
+
+  const int share = next_bytes / int(gridDim.y) / 128 * 128;
+  if (share && threadIdx.x == 0 && blockIdx.x == 0)
+    prefetch(next_weights + blockIdx.y * share, share);
 
   __shared__ float partial[WARPS][N_TILES * 8][16 + 4];  // padded against bank conflicts
   UNROLL for (int m = 0; m < M_TILES; ++m) {

@@ -21,6 +21,7 @@ DENSE_CAPABILITY = 90
 
 _NARROW_OUTPUTS = 288  # enough for a router of 256 experts and a shared one
 MAX_NARROW_ROWS = 256
+_NEXT_BYTES = 3 << 20  # a microsecond's worth on an H100, where more gained nothing
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,17 @@ MANY_WAVES_TILING = Tiling(1, 1, 8, 3, resident=4)
 _MAX_STAGED_INPUTS = 20_480  # which fit in static shared memory, beside the sums
 
 
-def gemm(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    """out = x @ weight.T + bias. `out` may be float32, and some columns of a wider matrix."""
+def gemm(
+    x: torch.Tensor,
+    weight: Packed,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    next_weights: torch.Tensor | None = None,
+) -> None:
+    """out = x @ weight.T + bias. `out` may be float32, and some columns of a wider matrix.
+
+    `next_weights` is a hint of what the next gemm will read.
+    """
     gpu, rows = runtime.gpu_of(x), len(x)
     if gpu is None:
         raise ValueError("packed weights need a GPU")
@@ -76,11 +86,17 @@ def gemm(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, out: torch.
     else:
         tiling = packed_tiling(gpu, rows, weight.m_tiles, weight.padded_inputs, weight.kind)
         kernel = gpu.kernel("gemm", x.dtype, **constants, **tiling.constants)
-        _launch(kernel, tiling, weight.m_tiles, x, weight.codes, weight.scales, bias, out)
+        _launch(
+            kernel, tiling, weight.m_tiles, x, weight.codes, weight.scales, bias, out, next_weights
+        )
 
 
 def dense_gemm(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    next_weights: torch.Tensor | None = None,
 ) -> None:
     """The same for a weight that is not quantized, on any device."""
     gpu = runtime.gpu_of(x)
@@ -92,11 +108,15 @@ def dense_gemm(
     _require_operands(x, bias, out, outputs, inputs)
     constants = _out_constants(out) | tiling.constants
     kernel = gpu.kernel("gemm", x.dtype, DENSE=True, INPUTS=inputs, **constants)
-    _launch(kernel, tiling, outputs // 16, x, weight, None, bias, out)
+    _launch(kernel, tiling, outputs // 16, x, weight, None, bias, out, next_weights)
 
 
 def w8a16_gemm(
-    x: torch.Tensor, weight: W8A8Matrix, bias: torch.Tensor | None, out: torch.Tensor
+    x: torch.Tensor,
+    weight: W8A8Matrix,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    next_weights: torch.Tensor | None = None,
 ) -> None:
     """The same for a few rows, on the weights that `w8a8_gemm` uses for many."""
     gpu, (outputs, inputs) = runtime.gpu_of(x), weight.codes.shape
@@ -107,7 +127,7 @@ def w8a16_gemm(
     tiling = packed_tiling(gpu, len(x), outputs // 16, inputs, Kind.FP8)
     constants = _out_constants(out) | tiling.constants
     kernel = gpu.kernel("gemm", x.dtype, **weight.rounding.constants, INPUTS=inputs, **constants)
-    _launch(kernel, tiling, outputs // 16, x, weight.codes, weight.scales, bias, out)
+    _launch(kernel, tiling, outputs // 16, x, weight.codes, weight.scales, bias, out, next_weights)
 
 
 def dequantize(
@@ -134,6 +154,7 @@ def _launch(
     scales: torch.Tensor | None,
     bias: torch.Tensor | None,
     out: torch.Tensor,
+    next_weights: torch.Tensor | None,
 ) -> None:
     rows, outputs = out.shape
     grid = (ceil_div(rows, 8 * tiling.n_tiles), m_tiles // tiling.m_tiles, 1)
@@ -148,6 +169,8 @@ def _launch(
         rows=rows,
         outputs=outputs,
         out_stride=out.stride(0),
+        next_weights=next_weights,
+        next_bytes=0 if next_weights is None else min(next_weights.nbytes, _NEXT_BYTES),
     )
 
 

@@ -2,8 +2,8 @@
 //
 // The codes are e4m3, or if INT8_CODES int8.
 //
-// It is for steps whose pace memory sets, where it gains on cuBLAS by fetching weights while the
-// previous kernel still runs. A block owns ROWS rows of x, and 64 outputs for each of its
+// It is mainly for steps whose pace memory sets, where it gains on cuBLAS by fetching weights while
+// the previous kernel still runs. A block owns ROWS rows of x, and 64 outputs for each of its
 // WARPGROUPS. TMA fills a ring of STAGES, each with SLICE slabs of 128 inputs, and wgmma reads both
 // operands there. A cluster of SPLITS blocks divides the inputs.
 #include "split_k.cuh"

@@ -1,4 +1,4 @@
-"""The W8A8 gemm for steps of up to 256 rows on Hopper: its tiling, and the launch."""
+"""The W8A8 gemm on Hopper: its tiling, and the launch."""
 
 from functools import cache
 
@@ -11,7 +11,8 @@ from headrace_kernels.runtime.kernel import ByValue
 from headrace_kernels.runtime.tensor_map import tensor_map
 
 BLOCK_ROWS = (16, 32, 64, 128)
-MAX_ROWS = 256
+MAX_FP8_ROWS = 256
+LARGE_TILING = HopperTiling(128, warpgroups=4, splits=1, slice=1)
 
 
 def gemm_w8a8_hopper(
@@ -64,6 +65,8 @@ def constants_of(tiling: HopperTiling) -> dict[str, int]:
 @cache
 def choose_tiling(rows: int, outputs: int, inputs: int, multiprocessors: int) -> HopperTiling:
     """Fitted on an H100. Unless the outputs give many blocks, splits make one wave of them."""
+    if rows > MAX_FP8_ROWS:
+        return LARGE_TILING
     block_rows = next((n for n in BLOCK_ROWS if rows <= n), BLOCK_ROWS[-1])
     row_blocks = ceil_div(rows, block_rows)
     warpgroups = row_blocks

@@ -80,7 +80,9 @@ def w8a8_gemm(
 ) -> torch.Tensor:
     """x @ weight.T + bias, with a row for each of x's spare ones too."""
     gpu, rows = runtime.gpu_of(x.codes), len(x.codes)
-    if gpu and rows <= hopper.MAX_ROWS and weight.suits_hopper_gemm:
+    # torch's int8 product is no faster than its 16-bit one on Hopper, so ours takes any rows.
+    is_faster = rows <= hopper.MAX_FP8_ROWS or weight.codes.dtype == torch.int8
+    if gpu and is_faster and weight.suits_hopper_gemm:
         out = x.codes.new_empty(rows, len(weight.codes), dtype=dtype)
         hopper.gemm_w8a8_hopper(gpu, x, weight.codes, weight.scales, bias, out)
         return out

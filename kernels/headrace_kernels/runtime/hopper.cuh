@@ -146,6 +146,7 @@ WGMMA(256, 128, "{%128, %129, %130, %131}, %132, p, 1, 1, %133", "%134")
                  : "l"(a), "l"(b), "r"(add)); \
   }
 SHARED_WGMMA(48, 24, "%24, %25", "%26")
+SHARED_WGMMA(64, 32, "%32, %33", "%34")
 SHARED_WGMMA(128, 64, "%64, %65", "%66")
 
 // sums[64 x n] += a[64 x 32] * b[32 x n] in 8 bits: e4m3 for float sums, and int8 for integer ones.

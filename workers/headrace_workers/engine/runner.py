@@ -59,7 +59,7 @@ class ModelRunner:
         with gpu.rehearsal():
             for shape in shapes:
                 self._staging.fill(Arrangement(), shape, self._sampler)
-                self._forward(shape)
+                self._model.logits(self._forward(shape)[: min(shape.max_decodes, self._logit_rows)])
             if self._head:
                 self._head.rehearse()
         if self._head:

@@ -1,6 +1,7 @@
 """Linear layers, dense or packed, and how a model asks for its weights."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -20,6 +21,8 @@ from headrace_kernels.lora.lora import LoraStack
 from headrace_kernels.lora.tiles import AdapterTiles
 from headrace_workers.checkpoint.experts import ExpertLayout
 from headrace_workers.checkpoint.quantize import MODES, quantize
+
+_MAX_OWN_HEAD_ROWS = 8  # with more, cuBLAS reads a dense output head faster than `gemm.cu` does
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,10 @@ class Segment:
     bias: torch.Tensor | None
     requantized: Requantized | None = None
 
+    @property
+    def codes(self) -> torch.Tensor:
+        return self.weight if isinstance(self.weight, torch.Tensor) else self.weight.codes
+
 
 class Linear:
     """Usually one gemm. Layers whose formats or groupings differ stay separate segments."""
@@ -104,6 +111,7 @@ class Linear:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
         self.lora: LoraStack | None = None
+        self._next: Callable[[], Linear | None] = lambda: None
 
     @classmethod
     def dense(cls, weight: torch.Tensor, bias: torch.Tensor | None = None) -> "Linear":
@@ -139,6 +147,10 @@ class Linear:
             segments.append(Segment(columns, weight, own_bias, requantized))
         return cls(segments)
 
+    def precede(self, other: "Linear") -> None:
+        """A hint that the other runs next, so that its first weights can be fetched early."""
+        self._next = weakref.ref(other)
+
     def __call__(self, x: torch.Tensor | Pending, adapters: AdapterTiles | None) -> torch.Tensor:
         if adapters is None or self.lora is None:
             return self._base(x)
@@ -158,14 +170,16 @@ class Linear:
 
         x = x if isinstance(x, torch.Tensor) else x.halves()
         out = x.new_empty(len(x), self.segments[-1].columns.stop)
+        following = self._next()
+        ahead = following.segments[0].codes if following else None
         for segment in self.segments:
             target = out if len(self.segments) == 1 else out[:, segment.columns]
             if isinstance(segment.weight, Packed):
-                gemm(x, segment.weight, segment.bias, target)
+                gemm(x, segment.weight, segment.bias, target, ahead)
             elif isinstance(segment.weight, W8A8Matrix):
-                w8a16_gemm(x, segment.weight, segment.bias, target)
+                w8a16_gemm(x, segment.weight, segment.bias, target, ahead)
             else:
-                dense_gemm(x, segment.weight, segment.bias, target)
+                dense_gemm(x, segment.weight, segment.bias, target, ahead)
         return out
 
     def rough(self, mode: str) -> "Linear":
@@ -181,14 +195,17 @@ class Linear:
     def in_float32(self, x: torch.Tensor) -> torch.Tensor:
         """For logits, which rounding to 16 bits would leave with many ties."""
         weight, bias = self.segments[0].weight, self.segments[0].bias
-        if x.is_cuda and len(self.segments) == 1 and isinstance(weight, torch.Tensor):
+        if len(self.segments) > 1 or isinstance(weight, W8A8Matrix) or not runtime.gpu_of(x):
+            return self._base(x).float()
+        if isinstance(weight, torch.Tensor) and len(x) > _MAX_OWN_HEAD_ROWS:
             logits = torch.mm(x, weight.T, out_dtype=torch.float32)
             return logits if bias is None else logits.add_(bias)
-        if len(self.segments) == 1 and isinstance(weight, Packed):
-            logits = x.new_empty(len(x), weight.outputs, dtype=torch.float32)
+        logits = x.new_empty(len(x), self.segments[0].columns.stop, dtype=torch.float32)
+        if isinstance(weight, Packed):
             gemm(x, weight, bias, logits)
-            return logits
-        return self._base(x).float()
+        else:
+            dense_gemm(x, weight, bias, logits)
+        return logits
 
 
 def _placed(matrix: Matrix, like: torch.Tensor) -> Matrix:

@@ -141,6 +141,7 @@ class Loader(Reader):
         self._dtype, self._advance, self._experts_on_demand = dtype, advance, experts_on_demand
         self._eight_bit, self._has_expanded_experts = eight_bit or EightBit(), False
         self._lora_for = lora_for
+        self._last_linear: Linear | None = None
 
     def shared(self, embedding: str, head: str) -> str | None:
         name = super().shared(embedding, head)
@@ -189,6 +190,9 @@ class Loader(Reader):
         )
         if self._lora_for and projection.takes_adapters:
             linear.lora = self._lora_for(projection)
+        if self._last_linear:  # a model loads its layers in about the order that it runs them
+            self._last_linear.precede(linear)
+        self._last_linear = linear
         self._advance(projection.outputs * projection.inputs)
         return linear
 

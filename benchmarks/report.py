@@ -36,13 +36,14 @@ class Subject(NamedTuple):
     title: str
     step_bytes: float  # of the weights that every step reads
     costs: Costs
-    goals: dict[str, Goal]
+    goals: dict[str, Goal]  # with `--speculate off`
+    speculating_goals: dict[str, Goal] = {}  # noqa: RUF012
     counts: bool = False
     layer_speed: int = 1  # the tensor cores are twice as fast in FP8
 
     @property
     def has_peer(self) -> bool:
-        return all(goal.peer for goal in self.goals.values())
+        return any(goal.peer for goal in self.goals.values())
 
 
 LLAMA = Costs(13.96e9, 1.05e9, 524_288, 131_072)
@@ -60,6 +61,7 @@ SUBJECTS = {
             "long": Goal(265, 275),
             "shared-prefix": Goal(1467, 1700),
         },
+        {"c1": Goal(150, 280), "c8": Goal(547, 1100), "c32": Goal(1360, 2000)},
         counts=True,
     ),
     "qwen-35b-a3b": Subject(
@@ -75,6 +77,7 @@ SUBJECTS = {
             "long": Goal(802, 850),
             "shared-prefix": Goal(1805, 2500),
         },
+        {"c1": Goal(234, 650), "c8": Goal(871, 2300), "c32": Goal(1813, 3700)},
         counts=True,
     ),
     "gpt-oss-20b": Subject(
@@ -110,7 +113,7 @@ SUBJECTS = {
         4.65e9,
         LLAMA,
         {
-            "c1": Goal(266, 400),
+            "c1": Goal(266, 460),
             "c8": Goal(1692, 2400),
             "c32": Goal(4524, 5200),
             "c128": Goal(7650, 8000),
@@ -122,17 +125,13 @@ SUBJECTS = {
             "c32, top_p": Goal(4321, 5000),
         },
     ),
+    "llama-8b-int4": Subject("Llama-3.1-8B, 4-bit", 4.65e9, LLAMA, {}, {"edit": Goal(420, 1100)}),
     "llama-8b-q4_k_m": Subject(
         "Llama-3.1-8B, GGUF Q4_K_M",
         4.62e9,
         LLAMA,
-        {
-            "c1": Goal(target=330),
-            "c8": Goal(),
-            "c32": Goal(target=4500),
-            "c128": Goal(),
-            "prefill": Goal(),
-        },
+        {},
+        {"c1": Goal(target=330), "c32": Goal(target=4500)},
     ),
     "llama-8b-fp8": Subject(
         "Llama-3.1-8B, FP8",
@@ -189,21 +188,39 @@ def limit(name: str, subject: Subject) -> float:
     return load.clients * counted / (prefill_s + (load.output - 1) * step_s)
 
 
-def table(subject: Subject, workloads: dict[str, Any]) -> str:
-    ours = {name: workloads[name]["tokens_s"] for name in subject.goals}
-    rows = [
-        [subject.title, *(f"`{name}`" for name in ours)],
-        ["---"] * (1 + len(ours)),
-        ["Headrace", *(f"**{value:,.0f}**" for value in ours.values())],
-        ["Of the limit", *(f"{value / limit(name, subject):.0%}" for name, value in ours.items())],
-    ]
-    if subject.has_peer:
-        rows.insert(3, ["vLLM", *(f"{goal.peer:,}" for goal in subject.goals.values())])
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+def table(subject: Subject, result: dict[str, Any]) -> str:
+    names = list(subject.goals | subject.speculating_goals)
+    speculating, plain = (
+        {name: figures["tokens_s"] for name, figures in result.get(run, {}).items()}
+        for run in ("speculating", "workloads")
+    )
+
+    def peers(goals: dict[str, Goal]) -> dict[str, str]:
+        return {name: f"{goal.peer:,}" for name, goal in goals.items() if goal.peer}
+
+    rows = {
+        subject.title: {name: f"`{name}`" for name in names},
+        "---": dict.fromkeys(names, "---"),
+        "Headrace": {name: f"{value:,.0f}" for name, value in speculating.items()},
+        "Headrace, `--speculate off`": {name: f"{value:,.0f}" for name, value in plain.items()},
+        "Its share of the limit": {
+            name: f"{value / limit(name, subject):.0%}" for name, value in plain.items()
+        },
+        "vLLM": peers(subject.goals),
+        "vLLM, speculating": peers(subject.speculating_goals),
+    }
+    return "".join(
+        f"| {' | '.join([label, *(cells.get(name, '') for name in names)])} |\n"
+        for label, cells in rows.items()
+        if cells
+    )
 
 
 def plot(results: dict[str, Any]) -> str:
-    """Bars as a share of the hardware's limit, so that every workload has the same scale."""
+    """Bars as a share of the hardware's limit, so that every workload has the same scale.
+
+    Neither server speculates here, since drafts can take one past the limit.
+    """
     compared = {model: subject for model, subject in SUBJECTS.items() if subject.has_peer}
     marks = []
     for number, (model, subject) in enumerate(compared.items()):
@@ -220,7 +237,7 @@ def plot(results: dict[str, Any]) -> str:
                 )
                 marks.append(f'<text x="{left + width + 5}" y="{y + 11}">{value:,.0f}</text>')
     for x, colour, label in (
-        (100, "#0b6bcb", "Headrace, tokens a second"),
+        (100, "#0b6bcb", "Headrace, not speculating"),
         (310, "#9aa4b2", "vLLM 0.26.0"),
         (430, "#f0f2f5", "The H100's limit"),
     ):
@@ -236,7 +253,7 @@ def plot(results: dict[str, Any]) -> str:
 def main() -> None:
     results = json.loads(RESULTS.read_text())
     for model, subject in SUBJECTS.items():
-        print(table(subject, results[model]["workloads"]))
+        print(table(subject, results[model]))
     PLOT.write_text(plot(results))
 
 

@@ -86,7 +86,8 @@ def measure(model: Path, subject: report.Subject, repeats: int) -> dict[str, obj
             print(model.name, f"counted on from {LONG_PROMPT:,} tokens", flush=True)
         gateway.process.terminate()
         gateway.process.wait()
-        found["workloads"] = run_all(start("--speculate", "off"), model, subject.goals, repeats)
+        if subject.goals:
+            found["workloads"] = run_all(start("--speculate", "off"), model, subject.goals, repeats)
         return found | {"ready_s": ready_s}
 
 

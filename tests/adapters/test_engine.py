@@ -86,7 +86,11 @@ def assert_merged(base, folder, merged, device):
 
 KINDS = {
     "phi3": ({}, ()),
-    "glm4_moe_lite": (FORMS["glm4_moe_lite"], ("kv_b_proj", "experts")),
+    # Every expert is chosen, so that rounding cannot break a tie in the router.
+    "glm4_moe_lite": (
+        FORMS["glm4_moe_lite"] | {"num_experts_per_tok": 8},
+        ("kv_b_proj", "experts"),
+    ),
     "gemma4_text": (GEMMA4, ()),
     "gpt2": ({}, ()),  # in transformers' code, with its weights transposed
 }

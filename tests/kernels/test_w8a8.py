@@ -146,5 +146,7 @@ def test_experts_in_8_bits(width, inner, rounding, dtype):
             for own in (None, packed.rounding)
         )
         errors = (packed(x, logits, None)[0] - rounded).norm(dim=2)
-        assert (errors < 0.03 * rounded.norm(dim=2)).all()
+        # The inner row is rounded to 16 bits first, which can move an FP8 code by a step of 1/8.
+        most = 0.03 if rounding.dtype == torch.int8 else 0.125
+        assert (errors < most * rounded.norm(dim=2)).all()
         assert errors.norm() < (plain - rounded).norm()

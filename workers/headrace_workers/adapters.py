@@ -4,7 +4,10 @@ import logging
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from headrace_queue.adapters import AdapterOrder
 from headrace_queue.cards import Card, CardAdapter
@@ -19,7 +22,10 @@ _LOOK_EVERY_S = 0.1
 
 
 class Adapters:
-    """One thread changes them. It replaces each dict whole, so that others may read at any time."""
+    """One thread follows orders and another loads, so that no removal waits for a download.
+
+    Both hold the lock to replace a dict whole, so that others may read at any time without it.
+    """
 
     def __init__(
         self, slots: AdapterSlots, sources: Mapping[str, str], fingerprint: str, link: WorkerLink
@@ -29,8 +35,10 @@ class Adapters:
         self._cards: dict[str, CardAdapter] = {}
         self._loaded: dict[str, Adapter] = {}
         self._last_jobs: dict[int, set[str]] = {}  # by slot, of the adapter that was removed there
+        self._lock, self._loader = threading.Lock(), ThreadPoolExecutor(1, "adapter-loader")
         for name, source in sources.items():
-            self._show(name, CardAdapter(source, fingerprint=self._load(name, source)))
+            self._show(name, CardAdapter(source))
+            self._load(name, self._cards[name])
         threading.Thread(target=self._follow_orders, name="adapters", daemon=True).start()
 
     def describe(self, card: Card) -> None:
@@ -51,24 +59,41 @@ class Adapters:
             time.sleep(_LOOK_EVERY_S)
 
     def _obey(self, name: str, order: AdapterOrder) -> None:
-        self._remove(name)
-        if order.path:
-            self._show(name, CardAdapter(order.path, order.id))
-            try:
-                self._show(name, CardAdapter(order.path, order.id, self._load(name, order.path)))
-            except Exception as error:  # the model and the other adapters go on
-                cause = describe_failure(error)
-                log.error("The adapter %s cannot be loaded. %s", name, cause)
-                self._show(name, CardAdapter(order.path, order.id, error=cause))
+        with self._lock:
+            self._remove(name)
+            if order.path:
+                loading = CardAdapter(order.path, order.id)
+                self._show(name, loading)
+                self._loader.submit(self._load_or_report, name, loading)
+        self._wake_claimer()
+
+    def _load_or_report(self, name: str, loading: CardAdapter) -> None:
+        try:
+            self._load(name, loading)
+        except Exception as error:  # the model and the other adapters go on
+            cause = describe_failure(error)
+            log.error("The adapter %s cannot be loaded. %s", name, cause)
+            with self._lock:
+                if self._cards.get(name) is loading:
+                    self._show(name, replace(loading, error=cause))
+        self._wake_claimer()
+
+    def _load(self, name: str, loading: CardAdapter) -> None:
+        """A later order for the name, before or during the load, replaces `loading` and wins."""
+        with self._lock:
+            if self._cards.get(name) is not loading:
+                return
+            slot = self._free_slot()
+        adapter = self._slots.load(slot, loading.path)
+        with self._lock:
+            if self._cards.get(name) is loading:
+                self._loaded = self._loaded | {name: adapter}
+                self._show(name, replace(loading, fingerprint=self._fingerprint(adapter)))
+                log.info("Loaded the adapter %s from %s.", name, loading.path)
+
+    def _wake_claimer(self) -> None:
         with suppress(*REDIS_ERRORS):
             self._link.wake_claimer()
-
-    def _load(self, name: str, source: str) -> str:
-        """Returns its fingerprint."""
-        adapter = self._slots.load(self._free_slot(), source)
-        self._loaded = self._loaded | {name: adapter}
-        log.info("Loaded the adapter %s from %s.", name, source)
-        return self._fingerprint(adapter)
 
     def _remove(self, name: str) -> None:
         self._cards = {other: card for other, card in self._cards.items() if other != name}

@@ -78,30 +78,36 @@ class Taker(Protocol):
 
 class _Queue(NamedTuple):
     key: str
-    model: str  # the name that its jobs asked for, which may be an adapter's
+    scope: str  # the model's name, or an adapter's `keys.scope`
     adapter: str  # that adapter's fingerprint
     lane: str = ""  # the tenant's lane that it counts as, unless it is resumed or reserved
+
+
+def _scopes(card: Card) -> dict[str, str]:
+    """The model's, and each adapter's with its fingerprint."""
+    adapters = card.served_adapters.items()
+    return {card.model: ""} | {keys.scope(card.model, name): mark for name, mark in adapters}
 
 
 class _Queues:
     """Those that one worker takes from: its model's, and each of its adapters'."""
 
     def __init__(self, card: Card, tenants: Mapping[str, list[str]]) -> None:
-        """`tenants` has the named keys of the model, and of each adapter."""
+        """`tenants` has the named keys of each scope."""
         self.reserved: list[_Queue] = []
         self.resumed: dict[bool, list[_Queue]] = {False: [], True: []}  # by whether they are idle
         self.lanes: dict[bool, list[_Queue]] = {False: [], True: []}
-        for model, adapter in {card.model: "", **card.served_adapters}.items():
-            self.reserved.append(_Queue(keys.reserved(model, card.id), model, adapter))
+        for scope, adapter in _scopes(card).items():
+            self.reserved.append(_Queue(keys.reserved(scope, card.id), scope, adapter))
             # A job that was begun by a worker of the first release is known by its weights alone.
             marks = [adapter] if adapter else [card.fingerprint, card.weights_fingerprint]
             for idle in (False, True):
                 for mark in filter(None, marks):
-                    key = keys.resumed(model, mark, idle)
-                    self.resumed[idle].append(_Queue(key, model, adapter))
-                for tenant in ("", *tenants.get(model, ())):
-                    key, lane = keys.lane(model, tenant, idle), keys.lane(card.model, tenant, idle)
-                    self.lanes[idle].append(_Queue(key, model, adapter, lane))
+                    key = keys.resumed(scope, mark, idle)
+                    self.resumed[idle].append(_Queue(key, scope, adapter))
+                for tenant in ("", *tenants.get(scope, ())):
+                    key, lane = keys.lane(scope, tenant, idle), keys.lane(card.model, tenant, idle)
+                    self.lanes[idle].append(_Queue(key, scope, adapter, lane))
 
 
 class Claimer:
@@ -200,13 +206,13 @@ class Claimer:
     def _look_around(self) -> None:
         """Learns of new tenants, and of adapters that have come or gone."""
         card = self._card = self._describe()
-        models = [card.model, *card.served_adapters]
+        scopes = _scopes(card)
         pipe: Any = self._redis.pipeline(transaction=False)
-        for model in models:
-            pipe.zrange(keys.tenants(model), 0, -1)
+        for scope in scopes:
+            pipe.zrange(keys.tenants(scope), 0, -1)
         tenants = {
-            model: [tenant.decode() for tenant in listed]
-            for model, listed in zip(models, pipe.execute(), strict=True)
+            scope: [tenant.decode() for tenant in listed]
+            for scope, listed in zip(scopes, pipe.execute(), strict=True)
         }
         self._named_tenants = len(set[str]().union(*tenants.values()))
         self._queues, self._looked_s = _Queues(card, tenants), time.monotonic()
@@ -253,7 +259,7 @@ class Claimer:
             self._looked_s = 0.0
         pipe: Any = self._redis.pipeline(transaction=False)
         for member in members:
-            pipe.getdel(keys.payload(queue.model, member))
+            pipe.getdel(keys.payload(queue.scope, member))
         *stored, left = pipe.zcard(queue.key).execute()
 
         attempts: list[Attempt] = []

@@ -121,10 +121,10 @@ class Dispatcher:
         for job in jobs:
             job.gateway, job.receipts = self.id, True
         group, score = Group(len(jobs)), 1000 * (self.pool.now_s() - head_start_s)
-        flights = []
+        flights, scope = [], self.pool.scope_of(model)
         for index, (job, parts) in enumerate(zip(jobs, shared_parts(model, jobs), strict=True)):
             flight = self._flights[job.id] = Flight(
-                model, job, partial(listener, index), score, group, parts
+                model, job, partial(listener, index), score, group, parts, scope
             )
             group.parts.update(parts.values())
             worker = None
@@ -269,11 +269,25 @@ class Dispatcher:
 
     async def _tick(self, started_s: float) -> None:
         await self.pool.refresh()
+        self._follow_names()
         await self._watch_queues()
         self._subscription.expect_echo()
         pipe: Any = self.redis.pipeline(transaction=False)
         pipe.publish(self._channel, msgspec.msgpack.encode(Ping(started_s)))
         await pipe.set(keys.PROBE, "", xx=True).execute()
+
+    def _follow_names(self) -> None:
+        """Moves the waiting jobs whose name has a new meaning. A batch line may be queued before
+        this gateway has seen any worker, and so before it knows the name as an adapter's."""
+        waiting = [flight for flight in self._flights.values() if flight.worker is None]
+        found = {name: self.pool.find(name) for name in {flight.model for flight in waiting}}
+        for flight in waiting:
+            served = found[flight.model]
+            if served and served.scope != flight.scope:
+                self._outbox.withdraw(flight)
+                flight.scope = served.scope
+                flight.begin_attempt(time.monotonic())
+                self._outbox.enqueue([flight])
 
     async def _watch_queues(self) -> None:
         """Notes which jobs still wait, and opens those reserved for a busy worker to all."""
@@ -309,9 +323,9 @@ class Dispatcher:
 
     def _enforce_deadlines(self, now_s: float) -> None:
         limit_s, outage = self._queue_timeout_s, self.outage.trouble
-        failures = {model.name: model.failure for model in self.pool.served}
+        failures = {model.scope: model.failure for model in self.pool.served}
         for flight in list(self._flights.values()):
-            failure = failures.get(flight.model)
+            failure = failures.get(flight.scope)
             if outage and now_s - flight.heard_s > limit_s:
                 self._time_out(flight, outage)
             elif flight.next_number:

@@ -48,6 +48,7 @@ class Flight:
     score: float  # its place in any queue
     group: Group = field(default_factory=Group)
     parts: dict[str, Part] = field(default_factory=dict)
+    scope: str = ""  # of its queues and its payload, as `ServedModel.scope`
     queue: str = ""
     reserved: bool = False
     counted_on: Card | None = None  # added to its jobs, until its next card says so itself
@@ -73,7 +74,7 @@ class Flight:
 
     @property
     def lane(self) -> str:
-        return keys.lane(self.model, self.job.tenant, self.job.idle)
+        return keys.lane(self.scope, self.job.tenant, self.job.idle)
 
     @property
     def waiting_since_s(self) -> float:
@@ -133,8 +134,8 @@ class Flight:
         self.queued_s = self.stored_s = self.heard_s = now_s
         self.reserved = reserved_for is not None
         if reserved_for:
-            self.queue = keys.reserved(self.model, reserved_for)
+            self.queue = keys.reserved(self.scope, reserved_for)
         elif job.delivered:
-            self.queue = keys.resumed(self.model, self.fingerprint, job.idle)
+            self.queue = keys.resumed(self.scope, self.fingerprint, job.idle)
         else:
             self.queue = self.lane

@@ -26,6 +26,11 @@ def retired(model: str) -> str:
     return f"hr1:{{{model}}}:retired"
 
 
+def scope(base: str, adapter: str) -> str:
+    """An adapter's `model` in the keys below, since another base or model may have its name."""
+    return f"{base}:lora:{adapter}"
+
+
 def tenants(model: str) -> str:
     return f"hr1:{{{model}}}:tenants"
 

@@ -28,7 +28,7 @@ class _Trip:
     commands: list[Command] = field(default_factory=list)
     readers: list[tuple[int, Callable[[Any], None]]] = field(default_factory=list)  # of replies
     parts: set[Part] = field(default_factory=set)
-    tenants: set[tuple[str, str]] = field(default_factory=set)  # each with its model
+    tenants: set[tuple[str, str]] = field(default_factory=set)  # each after its scope
     drops: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     size: int = 0
 
@@ -61,7 +61,7 @@ class Outbox:
         trip = self._trip()
         for flight in flights:
             payload = pack(flight.job, flight.parts)
-            values = {keys.payload(flight.model, flight.member): payload}
+            values = {keys.payload(flight.scope, flight.member): payload}
             for part in set(flight.parts.values()) - trip.parts:
                 trip.parts.add(part)
                 values[part.key] = part.packed
@@ -79,7 +79,7 @@ class Outbox:
         """Gives the payloads of jobs that still wait their whole lives again."""
         names = set()
         for flight in flights:
-            names.add(keys.payload(flight.model, flight.member))
+            names.add(keys.payload(flight.scope, flight.member))
             names.update(part.key for part in flight.parts.values())
         self._trip().commands += [("PEXPIRE", name, self._ttl_ms) for name in names]
 
@@ -90,7 +90,7 @@ class Outbox:
             return
         commands = self._trip().commands
         commands.append(("ZREM", flight.queue, flight.member))
-        commands.append(("DEL", keys.payload(flight.model, flight.member)))
+        commands.append(("DEL", keys.payload(flight.scope, flight.member)))
 
     def delete_parts(self, parts: Iterable[Part]) -> None:
         self._trip().commands.append(("DEL", *(part.key for part in parts)))
@@ -120,19 +120,19 @@ class Outbox:
         command = "ZADD", flight.queue, flight.score, flight.member
         _add(trip, command, partial(self._check_stored, flight))
         if job.tenant:
-            trip.tenants.add((flight.model, job.tenant))
+            trip.tenants.add((flight.scope, job.tenant))
         if flight.reserved:
             trip.commands.append(("PEXPIRE", flight.queue, _RESERVED_TTL_MS))
         elif job.delivered:  # so that its queue is counted even by those who never saw its worker
-            key = keys.fingerprints(flight.model)
+            key = keys.fingerprints(flight.scope)
             trip.commands += [("ZADD", key, 0, flight.fingerprint), ("PEXPIRE", key, self._ttl_ms)]
         elif job.attempt == 1 and not job.idle:
             _add(trip, ("ZCARD", flight.queue), partial(self._check_depth, flight))
 
     async def _make(self, trip: _Trip) -> None:
-        for model, tenant in trip.tenants:
-            command = "ZADD", keys.tenants(model), self._pool.now_s(), tenant
-            _add(trip, command, partial(self._announce_tenant, model))
+        for scope, tenant in trip.tenants:
+            command = "ZADD", keys.tenants(scope), self._pool.now_s(), tenant
+            _add(trip, command, partial(self._announce_tenant, scope))
         for worker, members in trip.drops.items():
             order = self._encode(Drop(list(members)))
             trip.commands.append(("PUBLISH", keys.worker_channel(worker), order))
@@ -152,13 +152,12 @@ class Outbox:
         if isinstance(reply, int):
             self._on_depth(flight, reply)
 
-    def _announce_tenant(self, model: str, added: object) -> None:
+    def _announce_tenant(self, scope: str, added: object) -> None:
         """Workers wait only on the lanes that they know of, so a new one must wake them."""
-        served = self._pool.find(model)
-        if added != 1 or served is None:
+        if added != 1:
             return
-        for card in served.ready:
-            queue = keys.reserved(model, card.id)
+        for card in [c for model in self._pool.served if model.scope == scope for c in model.ready]:
+            queue = keys.reserved(scope, card.id)
             wake = [("ZADD", queue, 0, keys.WAKE), ("PEXPIRE", queue, _RESERVED_TTL_MS)]
             self._trip().commands += wake
 

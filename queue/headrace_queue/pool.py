@@ -1,5 +1,6 @@
 """A gateway's view of the workers and queues, refreshed from Redis."""
 
+import logging
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from headrace_queue import keys
 from headrace_queue.adapters import AdapterOrder, read_adapter_orders
 from headrace_queue.cards import Card, load_bound, read_cards
 from headrace_queue.offers import Offer, read_offers
+
+log = logging.getLogger(__name__)
 
 _SWEEP_EVERY_S = 5.0
 _SWEEP_DEPTH = 256
@@ -36,6 +39,11 @@ class ServedModel:
     depths: dict[str, int] = field(default_factory=dict)  # by queue
     base: str | None = None  # if it is an adapter
     adapters: dict[str, "ServedModel"] = field(default_factory=dict)
+
+    @property
+    def scope(self) -> str:
+        """What its queues are keyed by."""
+        return keys.scope(self.base, self.name) if self.base else self.name
 
     @property
     def with_adapters(self) -> list["ServedModel"]:
@@ -113,8 +121,8 @@ class ServedModel:
         return removed
 
     def queues(self, idle: bool) -> list[str]:
-        lanes = [keys.lane(self.name, tenant, idle) for tenant in ("", *self.tenants)]
-        return lanes + [keys.resumed(self.name, mark, idle) for mark in sorted(self.fingerprints)]
+        lanes = [keys.lane(self.scope, tenant, idle) for tenant in ("", *self.tenants)]
+        return lanes + [keys.resumed(self.scope, mark, idle) for mark in sorted(self.fingerprints)]
 
     def worker_for(self, affinity: bytes) -> Card | None:
         """Rendezvous hashing with a bound on load: the first of two that is not too busy."""
@@ -140,6 +148,7 @@ class Pool:
         self._redis = redis
         self._clock_offset_s = time.time() - time.monotonic()
         self._swept_s = 0.0
+        self._hidden: set[str] = set()  # the scopes of adapters whose names mean something else
 
     def now_s(self) -> float:
         """Redis's clock."""
@@ -151,13 +160,21 @@ class Pool:
         return [each for model in self.models.values() for each in model.with_adapters]
 
     def find(self, name: str) -> ServedModel | None:
-        """A model by its own name; or else an adapter, or a model by an alias."""
+        """A model by its own name; or else by an alias; or else an adapter."""
         if name in self.models:
             return self.models[name]
-        for model in self.models.values():
-            if name in model.adapters:
-                return model.adapters[name]
-        return next((model for model in self.models.values() if name in model.aliases), None)
+        aliased = next((model for model in self.models.values() if name in model.aliases), None)
+        return aliased or self.find_adapter(name)
+
+    def find_adapter(self, name: str) -> ServedModel | None:
+        """Of several with this name, all gateways choose the same: the first by its base's name,
+        and one that can be served before one that cannot."""
+        found = [model.adapters[name] for model in self.models.values() if name in model.adapters]
+        return min(found, key=lambda own: (not own.can_serve, own.base), default=None)
+
+    def scope_of(self, name: str) -> str:
+        served = self.find(name)
+        return served.scope if served else name
 
     @property
     def names(self) -> list[str]:
@@ -173,8 +190,8 @@ class Pool:
         queues = [m.queues(idle=False) + m.queues(idle=True) for m in served]
         pipe.time()
         for model, own_queues in zip(served, queues, strict=True):
-            pipe.zrange(keys.tenants(model.name), 0, -1)
-            pipe.zrange(keys.fingerprints(model.name), 0, -1)
+            pipe.zrange(keys.tenants(model.scope), 0, -1)
+            pipe.zrange(keys.fingerprints(model.scope), 0, -1)
             for queue in own_queues:
                 pipe.zcard(queue)
         for model in models:
@@ -213,6 +230,7 @@ class Pool:
             m.name: m for m in models if (m.remembered or m.cards) and m.name not in self.retired
         }
         self.retired = (self.retired | removed_adapters) - {each.name for each in self.served}
+        self._warn_of_hidden_adapters()
         await pipe.execute()
         if now_s - self._swept_s > _SWEEP_EVERY_S:
             self._swept_s = now_s
@@ -220,13 +238,26 @@ class Pool:
                 await self._sweep(model)
                 await self._retire_tenants(model, now_s)
 
+    def _warn_of_hidden_adapters(self) -> None:
+        for adapter in [each for each in self.served if each.base and each.can_serve]:
+            found = self.find(adapter.name)
+            if found and found is not adapter and adapter.scope not in self._hidden:
+                self._hidden.add(adapter.scope)
+                log.warning(
+                    "The adapter %s of %s gets no requests, since that name also belongs to %s. "
+                    "Give it another name.",
+                    adapter.name,
+                    adapter.base,
+                    f"an adapter of {found.base}" if found.base else f"the model {found.name}",
+                )
+
     async def _sweep(self, model: ServedModel) -> None:
         """Removes the members whose payloads have expired, which a dead gateway leaves behind."""
         pipe: Any = self._redis.pipeline(transaction=False)
         for queue in [queue for queue, depth in model.depths.items() if depth]:
             (members,) = await pipe.zrange(queue, 0, _SWEEP_DEPTH - 1).execute()
             for member in members:
-                pipe.exists(keys.payload(model.name, member.decode()))
+                pipe.exists(keys.payload(model.scope, member.decode()))
             alive = await pipe.execute()
             orphans = [m for m, exists in zip(members, alive, strict=True) if not exists]
             if orphans:
@@ -240,8 +271,8 @@ class Pool:
             tenant: now_s
             for tenant in model.tenants
             for idle in (False, True)
-            if model.depths.get(keys.lane(model.name, tenant, idle), 1)
+            if model.depths.get(keys.lane(model.scope, tenant, idle), 1)
         }
         if busy:
-            await self._redis.zadd(keys.tenants(model.name), busy)
-        await self._redis.zremrangebyscore(keys.tenants(model.name), 0, now_s - _TENANT_LIFE_S)
+            await self._redis.zadd(keys.tenants(model.scope), busy)
+        await self._redis.zremrangebyscore(keys.tenants(model.scope), 0, now_s - _TENANT_LIFE_S)

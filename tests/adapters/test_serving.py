@@ -160,6 +160,30 @@ def test_a_stream_goes_on_at_a_later_worker_which_loads_the_adapter_by_itself(po
     assert pool.metric('headrace_resumed_jobs_total{model="qv"') == 1
 
 
+def test_a_name_that_is_shared_has_one_meaning_and_no_other_worker_takes_its_jobs():
+    def fingerprints(name):
+        return {complete(gateway, name, 1).json()["system_fingerprint"] for _ in range(8)}
+
+    with Cluster() as cluster:
+        gateway = cluster.gateway()
+        cluster.worker(*BASE, "--lora", f"sql={QV}")
+        other = edited_adapter(cluster.folder / "other", lora_alpha=64)
+        hidden = [f"--lora={name}={other}" for name in ("sql", "base")]
+        cluster.worker(GPTQ, "--served-model-name", "second", "--device", "cpu", *hidden)
+        gateway.await_workers(2)
+        first, second = sorted(gateway.workers(), key=lambda card: card["model"])
+        assert listed(gateway) == {"base": None, "second": None, "sql": "base"}
+        assert fingerprints("base") == {first["fingerprint"]}
+        assert fingerprints("sql") == {first["adapters"]["sql"]["fingerprint"]}
+        for name in ("sql", "base"):
+            assert gateway.process.log.count(f"adapter {name} of second gets no requests") == 1
+
+        for name in ("sql", "base"):
+            assert gateway.http.delete(f"/admin/adapters/{name}").json()["deleted"]
+        assert listed(gateway) == {"base": None, "second": None, "sql": "second"}
+        assert fingerprints("sql") == {second["adapters"]["sql"]["fingerprint"]}
+
+
 def test_a_request_for_an_adapter_starts_its_base_on_demand(tmp_path, capsys):
     """And the example of the docs runs, under the names that it uses."""
     models = tmp_path / "models.toml"

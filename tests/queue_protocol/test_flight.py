@@ -9,7 +9,7 @@ from headrace_queue.messages import Accepted, Alive, HandedBack, Tokens
 
 @pytest.fixture
 def flight():
-    flight = Flight("m", Job("j", Text("x"), Settings(), 0), print, score=0)
+    flight = Flight("m", Job("j", Text("x"), Settings(), 0), print, score=0, scope="m")
     flight.begin_attempt(0)
     assert flight.judge("w", Accepted("j", 1, 0, fingerprint="f"), 0) is Verdict.FORWARD
     return flight

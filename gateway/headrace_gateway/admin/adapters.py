@@ -65,15 +65,14 @@ async def remove_adapter(name: str, request: Request) -> Response:
     gateway = Gateway.of(request)
     await gateway.await_redis()
     await gateway.dispatcher.fresh_view()
-    adapter = await gateway.find_model(name, ADMIN)
+    adapter = gateway.dispatcher.pool.find_adapter(name) or await gateway.find_model(name, ADMIN)
     if adapter.base is None:
         raise ApiError(409, f"{name} is a whole model, not an adapter.", "name", "not_adapter")
     for offer in adapter.offers:
         if name in offer.adapters:
             message = f"{name} is offered on demand by {offer.host}. Start that without it."
             raise ApiError(409, message, "name", "model_in_use")
-    await _remove(gateway, adapter.base, name)
-    is_done = gateway.dispatcher.pool.find(name) is None
+    is_done = await _remove(gateway, adapter.base, name)
     return json_response({"id": name, "deleted": is_done}, 200 if is_done else 202)
 
 
@@ -102,9 +101,16 @@ def _with_slots(model: ServedModel) -> list[Card]:
     return [card for card in model.ready if card.adapter_slots]
 
 
-async def _remove(gateway: Gateway, base: str, name: str) -> None:
+async def _remove(gateway: Gateway, base: str, name: str) -> bool:
+    """Returns whether it has gone from this base. Another may have one of the same name."""
+
+    def is_gone() -> bool:
+        model = gateway.dispatcher.pool.models.get(base)
+        return model is None or name not in model.adapters
+
     await order_adapter(gateway.dispatcher.redis, base, name, None)
-    await _until(gateway, lambda: gateway.dispatcher.pool.find(name) is None)
+    await _until(gateway, is_gone)
+    return is_gone()
 
 
 async def _until(gateway: Gateway, condition: Callable[[], bool]) -> None:

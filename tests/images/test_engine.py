@@ -11,8 +11,11 @@ import transformers
 from headrace_queue.jobs import ChatWithImages, Image, Job, Settings
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.engine.interface import EngineOptions, Request
+from headrace_workers.model.towers import Tower
 from headrace_workers.startup.loading import image_trial, load_engine
 from headrace_workers.text.codec import Codec
+from tests.adapters.support import engine_with
+from tests.adapters.test_engine import adapt
 from tests.images.support import (
     DEVICE,
     DTYPE,
@@ -62,7 +65,7 @@ def subject(request, tmp_path_factory):
     return Subject(make(tmp_path_factory.mktemp("m")) if make else shared_family(request.param))
 
 
-def reference_logprobs(subject, pictures, ids):
+def reference_logprobs(subject, pictures, ids, model=None):
     """The pictures go through the whole of transformers' processor, as one batch."""
     checkpoint, kind = FolderCheckpoint(subject.folder), type(subject.processor.library)
     settings = dict(checkpoint.image_processor.values)
@@ -78,7 +81,7 @@ def reference_logprobs(subject, pictures, ids):
         inputs[types] = (ids == subject.processor.token).int()
     auto = transformers.AutoModelForImageTextToText
     with torch.no_grad():
-        model = auto.from_pretrained(subject.folder, dtype=torch.float32)
+        model = model or auto.from_pretrained(subject.folder, dtype=torch.float32)
         return model(input_ids=ids, **inputs).logits[0].log_softmax(-1)
 
 
@@ -150,3 +153,35 @@ def test_many_images_and_the_largest_of_warm_up(subject):
     whole, in_pieces = (run(engine, many, largest) for engine in engines)
     assert [outputs[-1].finish for outputs in whole] == ["length"] * 2
     assert logprobs_of(whole[0]) == pytest.approx(logprobs_of(in_pieces[0]), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("subject", ["qwen3_5"], indirect=True)
+def test_the_tower_sees_each_image_once_while_many_keys_prefill(subject, monkeypatch):
+    requests = [
+        replace(subject.request([picture(n, 256, 256)], str(n), max_tokens=2), tenant=str(n))
+        for n in range(4)
+    ]
+    plain, engine = subject.load().engine, subject.load(step_tokens=64).engine
+    expected = [logprobs_of(run(plain, request)[0]) for request in requests]
+    seen, embed = [], Tower.embed
+    monkeypatch.setattr(Tower, "embed", lambda tower, x: seen.append(x) or embed(tower, x))
+    for outputs, own in zip(run(engine, *requests), expected, strict=True):
+        assert logprobs_of(outputs) == pytest.approx(own, abs=TOLERANCE)
+    assert len(seen) == len(requests)
+
+
+@pytest.mark.parametrize("subject", ["qwen3_5"], indirect=True)
+def test_an_adapter_and_images_work_in_one_request(subject, tmp_path):
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForImageTextToText
+    merged = auto.from_pretrained(subject.folder, dtype=torch.float32)
+    folder = adapt(merged, tmp_path / "adapter", leaving=["visual"])
+    engine, adapter = engine_with(subject.folder, folder, device=DEVICE, dtype=DTYPE)
+    plain = subject.request(PICTURES, max_tokens=4)
+    both = run(engine, plain, replace(plain, id="adapted", adapter=adapter))
+    for outputs, model in zip(both, (None, merged), strict=True):
+        answer = tokens_of(outputs)
+        rows = reference_logprobs(subject, PICTURES, [*plain.prompt, *answer[:-1]], model)
+        expected = rows[-len(answer) :].max(-1).values.tolist()
+        assert logprobs_of(outputs) == pytest.approx(expected, abs=TOLERANCE)
+    assert logprobs_of(both[0]) != pytest.approx(logprobs_of(both[1]), abs=TOLERANCE)

@@ -13,7 +13,7 @@ from headrace_workers.images.interface import PlacedImage
 from headrace_workers.lru import SizedLru
 from headrace_workers.model.interface import ImageRows, StepInputs, VisionTower
 
-KEPT_IMAGES = 2  # the embeddings of so many of the largest, since a prefill may take several steps
+KEPT_IMAGES = 2  # the device keeps the embeddings of so many of the largest, for reuse
 
 
 class _Piece:
@@ -21,6 +21,7 @@ class _Piece:
 
     def __init__(self, image: PlacedImage, chunk: Chunk, first_row: int) -> None:
         self.image, self.cells = image, image.cells_within(chunk.start, chunk.end)
+        self.slot, self.is_last = chunk.slot, image.end <= chunk.end
         self.positions = np.array(image.positions[self.cells], dtype=np.int64)
         self.rows = self.positions + first_row - chunk.start
         self.later_rows = slice(first_row + image.end - chunk.start, first_row + chunk.rows)
@@ -30,6 +31,9 @@ class ImageStaging:
     def __init__(self, tower: VisionTower, limits: Limits, device: torch.device) -> None:
         self._tower, self._limits, self._device = tower, limits, device
         self._embeddings = SizedLru[torch.Tensor](KEPT_IMAGES * tower.max_tokens, len)
+        # By slot, the digest and embeddings of an image that its next chunk goes on with. Any
+        # number of sequences may be within an image at once, so these wait in the host's memory.
+        self._unfinished: dict[int, tuple[bytes, torch.Tensor]] = {}
 
     def added_to(self, inputs: StepInputs, chunks: Sequence[Chunk]) -> StepInputs:
         """`chunks` are in the order of their rows. A tower waits for the device, so this may."""
@@ -43,11 +47,17 @@ class ImageStaging:
             lookahead = self._upload(_lookahead(pieces, rows))
             batches = [replace(batch, lookahead=lookahead) for batch in batches]
         image_rows = self._upload(np.concatenate([piece.rows for piece in pieces]))
-        embeddings = torch.cat([self._embedded(piece.image)[piece.cells] for piece in pieces])
+        embeddings = torch.cat([self._embedded(piece) for piece in pieces])
         return replace(inputs, batches=batches, images=ImageRows(image_rows, embeddings))
 
-    def _embedded(self, image: PlacedImage) -> torch.Tensor:
-        return self._embeddings.get(image.pixels.digest, partial(self._tower.embed, image.pixels))
+    def _embedded(self, piece: _Piece) -> torch.Tensor:
+        pixels = piece.image.pixels
+        digest, whole = self._unfinished.pop(piece.slot, (None, None))
+        if whole is None or digest != pixels.digest:
+            whole = self._embeddings.get(pixels.digest, partial(self._tower.embed, pixels))
+        if not piece.is_last:
+            self._unfinished[piece.slot] = pixels.digest, whole.cpu()
+        return whole[piece.cells].to(self._device)
 
     def _upload(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values).to(self._device)

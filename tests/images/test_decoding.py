@@ -1,5 +1,6 @@
 """Files as people have them become the picture that a viewer would show."""
 
+import io
 import struct
 import zlib
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from headrace_workers.errors import BadImage
 from headrace_workers.images.decoding import decode
@@ -48,6 +49,24 @@ def test_a_photograph_is_turned_upright(format):
     assert distance(decode(saved(on_its_side, format, exif=exif, quality=95)), PICTURE) < 3
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_as_pillow_shows_it(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = saved(PICTURE, exif=exif)
+    assert distance(decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data)))) == 0
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_odd_exif_is_no_damage(format):
+    turned, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, resolution_as_text))
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    on_its_side = PICTURE.transpose(Image.Transpose.ROTATE_90)
+    for stored, exif in (on_its_side, odd), (PICTURE, odd[:10]), (PICTURE, b"Exif\0\0not a TIFF"):
+        assert distance(decode(saved(stored, format, exif=exif, quality=95)), PICTURE) < 3
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -62,10 +81,6 @@ def test_a_photograph_is_turned_upright(format):
 def test_what_is_transparent_is_white(data):
     """Black text on nothing would otherwise be black on black."""
     assert decode(data).getcolors() == [(81, (255, 255, 255))]
-
-
-def test_low_detail_fits_512_pixels():
-    assert decode(saved(picture(0, 1024, 768)), low_detail=True).size == (512, 384)
 
 
 def claiming_size(width, height):

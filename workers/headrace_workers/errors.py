@@ -20,6 +20,10 @@ class BadImage(Exception):
     """The message ends a sentence whose subject is the image."""
 
 
+class Dropped(Exception):
+    """A job was cancelled, or given to another worker, while it was being prepared."""
+
+
 class StuckStep(Exception):
     """An engine's step has overrun its deadline."""
 

@@ -115,12 +115,16 @@ class GenerationService:
             self._link.send(attempt, HandedBack())
             return
         fingerprint = attempt.adapter or self._fingerprint
-        converted = self._codec.convert(attempt.job, self._engine.limits)
+
+        def is_wanted() -> bool:
+            return member in self._link.attempts
+
+        converted = self._codec.convert(attempt.job, self._engine.limits, is_wanted)
         if converted:
             self._link.send(attempt, Accepted(fingerprint=fingerprint))
             self._link.send(attempt, converted)
             return
-        prepared = self._codec.prepare(attempt.job, member, self._engine.limits)
+        prepared = self._codec.prepare(attempt.job, member, self._engine.limits, is_wanted)
         request = replace(
             prepared.request, tenant=attempt.lane, weight=attempt.job.weight, adapter=adapter
         )
@@ -128,7 +132,7 @@ class GenerationService:
         self._link.send(attempt, Accepted(prompt_tokens=tokens, fingerprint=fingerprint))
         self._running[member], self._unseen[member] = (attempt, prepared), request
         self._orders.put(request)
-        if member not in self._link.attempts:  # it was dropped meanwhile, perhaps before the order
+        if not is_wanted():  # it was dropped meanwhile, perhaps before the order
             self._running.pop(member, None)
             self._orders.put(member)
 

@@ -10,7 +10,7 @@ from headrace_queue.cards import Card
 from headrace_queue.claimer import LaneLoad, Taker
 from headrace_queue.messages import Refused
 from headrace_queue.worker_link import Attempt, WorkerLink
-from headrace_workers.errors import BadRequest
+from headrace_workers.errors import BadRequest, Dropped
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,8 @@ class Preparer:
         try:
             if attempt.member in self._link.attempts:
                 self._prepare(attempt)
+        except Dropped:
+            pass
         except BadRequest as error:
             self._link.send(
                 attempt, Refused(message=str(error), code=error.code, param=error.param)

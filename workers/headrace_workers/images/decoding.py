@@ -2,24 +2,37 @@
 
 import io
 import warnings
+from contextlib import suppress
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from headrace_workers.errors import BadImage
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 8192 * 8192
 MAX_ASPECT = 200
-LOW_DETAIL = (512, 512)  # as OpenAI has it
+
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def decode(data: bytes, low_detail: bool = False) -> Image.Image:
+def decode(data: bytes) -> Image.Image:
     """Of an animation, the first frame."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of odd metadata, and of sizes we refuse
-            picture = Image.open(io.BytesIO(data), formats=FORMATS)
+            picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
             _check_size(*picture.size)
-            ImageOps.exif_transpose(picture, in_place=True)
+            picture.load()  # here, or reading a PNG's EXIF would do it and hide any damage
+            turn = _turn_of(picture)
+            if turn is not None:
+                picture = picture.transpose(turn)
             upright = _in_rgb(picture)
     except UnidentifiedImageError as error:
         raise BadImage(
@@ -32,8 +45,6 @@ def decode(data: bytes, low_detail: bool = False) -> Image.Image:
         raise
     except Exception as error:  # Pillow's readers raise many kinds
         raise BadImage(f"is damaged ({str(error)[:200]}). Send the whole file again") from error
-    if low_detail:
-        upright.thumbnail(LOW_DETAIL)
     return upright
 
 
@@ -44,6 +55,13 @@ def _check_size(width: int, height: int) -> None:
         raise BadImage(f"{size}, over the limit of {MAX_PIXELS:,} in all. Shrink it")
     if max(width, height) > MAX_ASPECT * min(width, height):
         raise BadImage(f"{size}, and a side may be at most {MAX_ASPECT} times the other. Crop it")
+
+
+def _turn_of(picture: Image.Image) -> Image.Transpose | None:
+    """Pillow's `exif_transpose` also writes the EXIF data again, which fails on any odd tag."""
+    with suppress(Exception):  # a viewer shows a picture whose EXIF cannot be read
+        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def _in_rgb(picture: Image.Image) -> Image.Image:

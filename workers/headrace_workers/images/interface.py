@@ -26,6 +26,7 @@ class Pixels:
     columns: int
     # By the tower's names for them. "pixel_values" is still in bytes, a quarter of its final size.
     inputs: Mapping[str, "np.ndarray"] = field(repr=False, compare=False)
+    decoded_pixels: int = 0  # of its file, before any shrinking
 
     @property
     def tokens(self) -> int:

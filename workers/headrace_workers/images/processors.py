@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -25,6 +26,7 @@ Spell = Callable[[int], str]  # a special token's text, from its id
 # Qwen's checkpoints allow 16,384 tokens. Attention over four times as many patches would then
 # hold up every other stream for each photograph from a phone.
 _USUAL_QWEN_TOKENS = 4096
+_LOW_DETAIL = (512, 512)  # as OpenAI has it
 
 
 class Processor(ABC):
@@ -53,7 +55,11 @@ class Processor(ABC):
         return kind.from_dict(deepcopy(self.settings))  # which it would change
 
     def read(self, image: jobs.Image, digest: bytes) -> Pixels:
-        return self.resized(decode(image.data, image.low_detail), digest)
+        picture = decode(image.data)
+        decoded_pixels = picture.width * picture.height
+        if image.low_detail:
+            picture.thumbnail(_LOW_DETAIL)
+        return replace(self.resized(picture, digest), decoded_pixels=decoded_pixels)
 
     def resized(self, picture: Image.Image, digest: bytes) -> Pixels:
         """The tower does the rest, on its device, with `normalization`."""

@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import msgspec
 from llguidance import LLMatcher
@@ -57,9 +58,11 @@ class Prepared:
     request: Request
     transcript: Transcript
     constraint: TokenConstraint | None
+    reading: "_Reading | None"  # held, so that the later choices of its request share it
 
 
 _Read = tuple[ReadPrompt, LLMatcher | None]
+_IsWanted = Callable[[], bool]  # asked before each image; False raises `Dropped`
 
 
 class _Reading:
@@ -91,6 +94,8 @@ class Codec:
         self._images: ImageReader | NoImages = NoImages()
         self._compiling: dict[str, threading.Lock] = {}
         self._readings = lru_cache(8)(lambda digest: _Reading())
+        # These hold pixels that the image cache does not count, so they last only while in use.
+        self._image_readings = WeakValueDictionary[bytes, _Reading]()
         self._omissions: set[str] = set()
 
     @property
@@ -116,7 +121,9 @@ class Codec:
         """Whether the model takes images is known only once it has been planned."""
         self._images = images if isinstance(images, NoImages) else ImageReader(images)
 
-    def convert(self, job: Job, limits: Limits) -> Iterator[Tokens] | None:
+    def convert(
+        self, job: Job, limits: Limits, is_wanted: _IsWanted = lambda: True
+    ) -> Iterator[Tokens] | None:
         """The whole answer to a job that needs only the tokenizer."""
         prompt = job.prompt
         if isinstance(prompt, Detokenize):
@@ -130,12 +137,14 @@ class Codec:
             wanted = replace(wanted, schema_json=None, allowed_tools=[], forced_tool=None)
             wanted = replace(wanted, tool_choice=choice)
         any_length = Settings(truncate_prompt=-1)
-        read = self._read(replace(job, prompt=wanted, settings=any_length), limits)
+        read = self._read(replace(job, prompt=wanted, settings=any_length), limits, is_wanted)
         return echo.tokenized(read.ids, prompt.count_only, limits.max_total_tokens)
 
-    def prepare(self, job: Job, request_id: str, limits: Limits) -> Prepared:
+    def prepare(
+        self, job: Job, request_id: str, limits: Limits, is_wanted: _IsWanted = lambda: True
+    ) -> Prepared:
         settings, field = self._defaults.fill(job.settings), job.field_names.get("prompt", "prompt")
-        read, matcher = self._read_once(job, limits)
+        reading, (read, matcher) = self._read_once(job, limits, is_wanted)
         prompt = self._truncated(read.ids, settings, limits)
         if not prompt:
             raise BadRequest("The prompt is empty. Give at least one token.", field)
@@ -178,7 +187,9 @@ class Codec:
             prediction=read.prediction,
             images=read.images,
         )
-        return Prepared(request, Transcript(job, request, self.vocabulary, read), constraint)
+        return Prepared(
+            request, Transcript(job, request, self.vocabulary, read), constraint, reading
+        )
 
     def _end_tokens(self, settings: Settings) -> frozenset[int]:
         vocabulary = self.vocabulary
@@ -186,7 +197,9 @@ class Codec:
         spelled = [t for t in map(vocabulary.id_of, settings.stop) if t in vocabulary.special]
         return own.union(settings.stop_token_ids, spelled)
 
-    def _read_once(self, job: Job, limits: Limits) -> _Read:
+    def _read_once(
+        self, job: Job, limits: Limits, is_wanted: _IsWanted
+    ) -> tuple[_Reading | None, _Read]:
         if not isinstance(job.prompt, Chat | Text | TokenIds):
             raise BadRequest(
                 "This model generates text, and makes no embeddings or rankings. Use an "
@@ -195,7 +208,7 @@ class Codec:
             )
         guide, truncate = job.settings.guide, job.settings.truncate_prompt
         if isinstance(job.prompt, TokenIds) and not guide:
-            return ReadPrompt(job.prompt.ids), None
+            return None, (ReadPrompt(job.prompt.ids), None)
         # What the choices of a request have in common, and a reading depends on.
         common = Job(
             "",
@@ -206,19 +219,23 @@ class Codec:
             tenant=job.tenant,
             cache_salt=job.cache_salt,
         )
-        reading = self._readings(sha256(msgspec.msgpack.encode((common, limits))).digest())
+        digest = sha256(msgspec.msgpack.encode((common, limits))).digest()
+        if isinstance(job.prompt, ChatWithImages):
+            reading = self._image_readings.setdefault(digest, _Reading())
+        else:
+            reading = self._readings(digest)
         with reading.lock:
             if reading.outcome is None:
-                reading.outcome = self._outcome(common, limits)
+                reading.outcome = self._outcome(common, limits, is_wanted)
         if isinstance(reading.outcome, BadRequest):
             raise reading.outcome
-        return reading.outcome
+        return reading, reading.outcome
 
-    def _outcome(self, job: Job, limits: Limits) -> _Read | BadRequest:
+    def _outcome(self, job: Job, limits: Limits, is_wanted: _IsWanted) -> _Read | BadRequest:
         try:
-            read = self._read(job, limits)
+            read = self._read(job, limits, is_wanted)
         except BadRequest as error:
-            return error
+            return error.with_traceback(None)  # whose frames hold the images read so far
         if read.grammar is None:
             return read, None
         for omission in read.grammar.omissions:
@@ -229,7 +246,7 @@ class Codec:
         with self._compiling.setdefault(job.tenant, threading.Lock()):
             return read, self.grammars.compile(read.grammar.lark)
 
-    def _read(self, job: Job, limits: Limits) -> ReadPrompt:
+    def _read(self, job: Job, limits: Limits, is_wanted: _IsWanted) -> ReadPrompt:
         if not isinstance(job.prompt, ChatWithImages):
             return self._read_text(job, limits)
         if isinstance(self._images, NoImages):
@@ -239,7 +256,7 @@ class Codec:
                 job.field_names.get("prompt", "prompt"),
                 "images_not_supported",
             )
-        processor, images = self._images.processor, self._images.read(job, limits)
+        processor, images = self._images.processor, self._images.read(job, limits, is_wanted)
         expansions = [processor.expansion(image) for image in images]
         texts = ImageTexts(processor.placeholder, processor.written, expansions)
         read = self._read_text(replace(job, prompt=replace(job.prompt, images=[])), limits, texts)

@@ -61,7 +61,7 @@ class _Fetcher:
         except TimeoutError as error:
             finding = f"was not fetched within {limits.FETCH_S} s. {SEND_AS_DATA}"
             raise url_error(number, self.field, finding) from error
-        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OSError) as error:
             words = f"{type(error).__name__}: {error}"[:200]
             finding = f"could not be fetched ({words}). Check its URL"
             raise url_error(number, self.field, finding) from error
@@ -75,6 +75,10 @@ class _Fetcher:
                     f"{relation} {request.url.host[:200]!r}, from which this server does not "
                     f"fetch. {SEND_AS_DATA}. Or have that host added to --allowed-media-domains"
                 )
+                raise url_error(number, self.field, finding)
+            if request.url.port is not None and not 1 <= request.url.port <= 65535:
+                port = str(request.url.port)[:20]
+                finding = f"{relation} port {port}, which is not from 1 to 65535. Check its URL"
                 raise url_error(number, self.field, finding)
             reply = await self.http.send(request, stream=True)
             if reply.next_request is None:

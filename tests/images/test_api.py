@@ -1,5 +1,6 @@
 """Images through real gateways, workers and SDKs."""
 
+import asyncio
 import base64
 import json
 import re
@@ -13,6 +14,10 @@ from safetensors import safe_open
 from harness.batches import ended, jsonl, submit
 from harness.cluster import Cluster, wait_for
 from headrace_gateway import limits
+from headrace_gateway.batching.answering import answer_lines
+from headrace_gateway.batching.lines import read_line
+from headrace_gateway.settings import GatewaySettings
+from headrace_gateway.state import Gateway
 from tests.images.support import (
     DEVICE,
     DTYPE,
@@ -38,7 +43,10 @@ class Site(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.seen.append((self.headers["host"].partition(":")[0], self.headers["cookie"]))
         elsewhere = f"http://localhost:{self.server.server_port}/a.png"
-        target = {"/moved": "/a.png", "/away": elsewhere, "/loop": "/loop"}.get(self.path)
+        moves = {"/moved": "/a.png", "/away": elsewhere, "/loop": "/loop", "/pair": "/a.png"}
+        target = (moves | {"/no-port": self.server.beyond_ports}).get(self.path)
+        if self.path == "/pair":  # answers only two requests at once
+            self.server.pair.wait()
         body = {"/a.png": FILE, "/half": bytes(limits.IMAGE_BYTES // 2 + 1)}.get(self.path, b"")
         self.send_response(302 if target else 404 if self.path == "/missing" else 200)
         self.send_header("location", target or "")
@@ -56,6 +64,8 @@ class Site(BaseHTTPRequestHandler):
 def site():
     with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.beyond_ports = f"http://127.0.0.1:{server.server_port + 65536}/a.png"
+        server.pair = threading.Barrier(2, timeout=30)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -251,6 +261,9 @@ def test_only_listed_hosts_are_fetched_from_and_within_limits(gateway, site):
         f"{site.url}/loop": "redirects over 3 times",
         f"{site.url}/missing": "answered 404",
         f"{site.url}/stalled": "within 10 s",
+        site.beyond_ports: "not from 1 to 65535",
+        f"http://127.0.0.1:{site.server_port - 65536}/": "not from 1 to 65535",
+        f"{site.url}/no-port": "redirects to port",
         "http://127.0.0.1:port/": "could not be fetched",
     }
     for url, words in refusals.items():
@@ -261,6 +274,34 @@ def test_only_listed_hosts_are_fetched_from_and_within_limits(gateway, site):
 
     assert post(gateway, image_part(f"{site.url}/a.png")).is_success
     assert site.seen[-1] == ("127.0.0.1", None)  # no cookie from an earlier request
+
+
+def test_batch_lines_fetch_together_and_a_bad_url_fails_alone(gateway, site):
+    urls = f"{site.url}/pair", site.beyond_ports, f"{site.url}/pair"
+    lines = jsonl([body(image_part(url)) for url in urls], "/v1/chat/completions")
+    batch = ended(gateway, submit(gateway, lines, "/v1/chat/completions"), 60)
+    assert batch["request_counts"] == {"total": 3, "completed": 2, "failed": 1}
+    failed = json.loads(sdk(gateway).files.content(batch["error_file_id"]).text)
+    assert (failed["custom_id"], failed["response"]["status_code"]) == ("1", 400)
+
+
+def test_a_batch_line_waits_while_its_key_has_too_much_arriving(cluster, gateway, site):
+    route, results, before = "/v1/chat/completions", [], len(site.seen)
+
+    async def lines():
+        yield 0, read_line(jsonl([body(image_part(f"{site.url}/a.png"))], route), route)
+
+    async def run():
+        own = Gateway(GatewaySettings(cluster.redis_url, media_domains=("127.0.0.1",)))
+        async with own.running(), asyncio.TaskGroup() as tasks:
+            with own.arriving.counting("default") as count:
+                count(limits.ARRIVING_BYTES)
+                models = {"qwen": "qwen"}
+                tasks.create_task(answer_lines(own, "default", models, lines(), results.append))
+                await asyncio.to_thread(wait_for, lambda: results or len(site.seen) > before + 1)
+
+    asyncio.run(run())
+    assert [result.kind for _, result in results] == ["completed"]
 
 
 def test_by_default_nothing_is_fetched_and_a_text_model_says_why_not(site):

@@ -23,6 +23,7 @@ from headrace_queue.storage.usage import Use
 # more than one.
 WINDOW_LINES = 512
 _LINE_BYTES = 64 << 10
+_FETCHING_LINES = 8  # their images, at the largest, are within a key's ARRIVING_BYTES
 
 _PLANNERS = {
     "/v1/chat/completions": plan_chat,
@@ -52,10 +53,23 @@ async def answer_lines(
     window_lines: int = WINDOW_LINES,
 ) -> None:
     """Each result is recorded with its line's index, as soon as it is ready."""
-    window = asyncio.Semaphore(window_lines)
+    window, fetching = asyncio.Semaphore(window_lines), asyncio.Semaphore(_FETCHING_LINES)
+    entering = asyncio.Lock()  # or several lines could each hold a part of the places they need
 
-    async def one(index: int, custom_id: str, plan: Plan, places: int) -> None:
-        record((index, await answer(gateway, owner, custom_id, plan)))
+    async def one(index: int, line: Line, plan: Plan) -> None:
+        try:
+            await _fetch_patiently(gateway, owner, plan)
+            size = max(len(line.body), sum(len(image.data) for image in plan.order.images))
+            places = min(plan.order.jobs + size // _LINE_BYTES, window_lines)
+            async with entering:
+                for _ in range(places):
+                    await window.acquire()
+        except ApiError as error:
+            record((index, outcome(line.custom_id, error.status_code, error.body)))
+            return
+        finally:
+            fetching.release()
+        record((index, await answer(gateway, owner, line.custom_id, plan)))
         for _ in range(places):
             window.release()
 
@@ -67,11 +81,8 @@ async def answer_lines(
             except ApiError as error:
                 record((index, outcome(line.custom_id, error.status_code, error.body)))
                 continue
-            size = max(len(line.body), sum(len(image.data) for image in plan.order.images))
-            places = min(plan.order.jobs + size // _LINE_BYTES, window_lines)
-            for _ in range(places):
-                await window.acquire()
-            running.create_task(one(index, line.custom_id, plan, places))
+            await fetching.acquire()
+            running.create_task(one(index, line, plan))
 
 
 async def plan_line(
@@ -86,9 +97,19 @@ async def plan_line(
     if plan.order.model not in models:
         message = f"The model {plan.order.model[:200]!r} is not served here, or not to this key."
         raise ApiError(404, message, "model", "model_not_found")
-    await fetch_images(plan.order, gateway, owner)
     # A gateway knows an alias only once it has seen a worker, and the line may wait for one.
     return replace(plan, order=replace(plan.order, model=models[plan.order.model]))
+
+
+async def _fetch_patiently(gateway: Gateway, owner: str, plan: Plan) -> None:
+    """A 429 says only that the key has too much else arriving just now."""
+    while True:
+        try:
+            return await fetch_images(plan.order, gateway, owner)
+        except ApiError as error:
+            if error.status_code != 429:
+                raise
+        await asyncio.sleep(1)
 
 
 async def answer(gateway: Gateway, owner: str, custom_id: str, plan: Plan) -> Result:

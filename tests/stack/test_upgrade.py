@@ -20,7 +20,7 @@ def test_workers_and_then_gateways_are_replaced_and_nothing_is_lost(tmp_path):
     with Cluster("durable") as cluster:
         old_worker, old = cluster.spawn(*released, *worker), cluster.gateway(program=released)
         old.await_workers(1)
-        assert old.http.head("/health").status_code == 405  # so it is the released one
+        assert old.http.post("/tokenize", json={}).status_code == 404  # so it is the released one
         text = complete(old, 600, **GREEDY).json()["choices"][0]["text"]
         tokens = complete(old, 1, **scored).json()["choices"][0]["logprobs"]["tokens"]
         response = sdk(old).responses.create(model="cheap", input="Hi", max_output_tokens=16)
@@ -41,6 +41,7 @@ def test_workers_and_then_gateways_are_replaced_and_nothing_is_lost(tmp_path):
         batch = submit(old, jsonl([body(100, **GREEDY)] * 200))
         wait_for(lambda: old.http.get(f"/v1/batches/{batch}").json()["in_progress_at"])
         new = cluster.gateway()
+        assert new.http.post("/tokenize", json={}).status_code == 400
         assert text_of(streamed_through(new, lambda: None, 600, **GREEDY)) == text
         assert text_of(streamed_through(old, old.process.terminate, 600, **GREEDY)) == text
         assert (old_worker.wait(10), old.process.wait(10)) == (0, 0)

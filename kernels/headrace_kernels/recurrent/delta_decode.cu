@@ -61,7 +61,7 @@ struct Convolution {
     }
     UNROLL for (int r = 0; r < MAX_ROWS; ++r)
       UNROLL for (int i = 0; i < ROUNDS; ++i) {
-        const int index = i * THREADS + threadIdx.x;
+        const int index = i * THREADS + opaque(threadIdx.x);
         if (r >= rows || index >= 3 * DIM) break;
         const float input = to_float(inputs[r][i]), sum = feed(i, input);
         mixed[r][index / DIM][index % DIM] = times_sigmoid(sum, sum);

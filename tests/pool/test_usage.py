@@ -74,9 +74,10 @@ def test_usage_is_the_sum_of_the_clients_own_whatever_dies(cluster):
     wait_for(lambda: any(b["completed"] for b in doomed.http.get("/admin/batches").json()["data"]))
     doomed.process.crash()
 
-    gateways = [cluster.gateway(*flags) for _ in range(2)]
+    gateways = [cluster.gateway(*flags)]
     (unfinished,) = gateways[0].http.get("/admin/batches").json()["data"]
     assert (unfinished["id"], unfinished["key"], unfinished["total"]) == (batch, "b", 601)
+    gateways.append(cluster.gateway(*flags))
     enough = threading.Event()
 
     def client(call, gateway, key):

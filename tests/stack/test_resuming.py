@@ -11,6 +11,9 @@ from harness.cluster import Cluster
 from tests.support.clients import events, user
 from tests.support.models import SMOL
 
+# One token a step, so that a kill lands within a word and whole chunks can be compared.
+# test_speculation.py kills a worker that drafts.
+WORKER = SMOL, "--device", "cpu", "--speculate", "off"
 STORY = {"messages": [user("Invent a story.")], "temperature": 1.0, "seed": 7}
 CRABS = [user("Again."), {"role": "assistant", "content": "🦀" * 6}]
 COUNTING = [user("Count."), {"role": "assistant", "content": "one two three four five six seven"}]
@@ -68,7 +71,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def pool():
     with Cluster() as cluster:
-        yield cluster, cluster.gateway("--model", SMOL), [cluster.worker(SMOL, "--device", "cpu")]
+        yield cluster, cluster.gateway("--model", SMOL), [cluster.worker(*WORKER)]
 
 
 def answer(gateway, fields, on_choices=lambda choices: None):
@@ -93,7 +96,7 @@ def test_a_stream_is_unchanged_by_a_sigkill(pool, case):
     def kill(choices):
         if victim is workers[-1] and is_time(choices):
             victim.crash()
-            workers.append(cluster.worker(SMOL, "--device", "cpu"))
+            workers.append(cluster.worker(*WORKER))
 
     assert answer(gateway, fields, kill) == expected
     assert victim.returncode == -signal.SIGKILL

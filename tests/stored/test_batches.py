@@ -146,11 +146,10 @@ def test_a_batch_that_is_cut_short_accounts_for_every_line(cluster, gateway, end
 def test_no_line_is_lost_or_doubled_while_everything_dies():
     prompts = [[3 + line % 500, 3 + line // 500] for line in range(2000)]
     with Cluster("durable") as cluster:
-        workers = [cluster.cheap_worker("--max-sequences", 64) for _ in range(2)]
-        first = cluster.gateway()
-        first.await_workers(2)
+        first = cluster.gateway("--model", "cheap")
         id = submit(first, jsonl(body(30, prompt=prompt) for prompt in prompts))
         second = cluster.gateway()
+        workers = [cluster.cheap_worker("--max-sequences", 64) for _ in range(2)]
 
         def restart_redis():
             cluster.redis.crash()

@@ -13,6 +13,7 @@ from headrace_workers.model.linear import Weights
 from headrace_workers.model.parts.attention import AttentionSpec
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed, Residual, Rows
+from headrace_workers.model.shard import WHOLE, Shard
 from headrace_workers.model.spec import ModelSpec
 
 
@@ -87,7 +88,7 @@ class Decoder:
         return self._embedding.logits(hidden)
 
 
-def blueprint(spec: ModelSpec) -> Blueprint:
+def blueprint(spec: ModelSpec, shard: Shard = WHOLE) -> Blueprint:
     ropes = {layer.mixer.rope for layer in spec.layers}
     attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, AttentionSpec)]
     plain = Blueprint(
@@ -100,6 +101,7 @@ def blueprint(spec: ModelSpec) -> Blueprint:
         replayable=True,
         naming=spec.naming,
         build=partial(Decoder, replace(spec, draft_head=None)),
+        shard=shard,
         long_from=spec.long_from,
         position_bytes=sum(rope.position_bytes for rope in ropes if rope),
         has_image_axes=any(any(attention.rope.axis_pairs) for attention in attentions),

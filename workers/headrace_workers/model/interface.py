@@ -15,6 +15,7 @@ from headrace_workers.cache.specs import CacheSpec
 from headrace_workers.checkpoint.inventory import Naming
 from headrace_workers.images.interface import Pixels
 from headrace_workers.model.linear import Weights
+from headrace_workers.model.shard import WHOLE, Shard
 
 
 class ImageRows(NamedTuple):
@@ -105,6 +106,7 @@ class Blueprint:
     replayable: bool  # whether a forward pass may be captured as a CUDA graph
     naming: Naming
     build: Callable[[Weights, int], Model]  # also takes the context that will be served
+    shard: Shard = WHOLE  # the caches, and the model that is built, are this rank's
     long_from: int | None = None  # as in `ModelSpec`
     position_bytes: int = 0  # of RoPE's tables, for each token of the context
     has_image_axes: bool = False  # RoPE follows an image's rows and columns

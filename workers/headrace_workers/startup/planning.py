@@ -25,6 +25,7 @@ from headrace_workers.model.adapters import AdapterRoom
 from headrace_workers.model.families import FAMILIES
 from headrace_workers.model.interface import Blueprint
 from headrace_workers.model.linear import EightBit
+from headrace_workers.model.shard import WHOLE, Shard
 from headrace_workers.model.survey import Estimate, Survey
 from headrace_workers.startup.hardware import Hardware
 from headrace_workers.startup.memory import MemoryPlan, plan_memory, require_fit
@@ -63,10 +64,16 @@ class StartupPlan:
     adapter_room: AdapterRoom | None
 
 
-def read_blueprint(config: Config) -> Blueprint:
-    family = FAMILIES.get(config.text("model_type"))
+def read_blueprint(config: Config, shard: Shard = WHOLE) -> Blueprint:
+    model_type = config.text("model_type")
+    family = FAMILIES.get(model_type)
     if family:
-        return decoder.blueprint(family(config))
+        return decoder.blueprint(family(config), shard)
+    if shard.size > 1:
+        raise StartupError(
+            f"A {model_type} model runs in transformers' own code, which Headrace cannot split "
+            f"across {shard.size} ranks. Leave --tensor-parallel-size out."
+        )
     from headrace_workers.model import fallback  # importing transformers takes seconds
 
     return fallback.blueprint(config)

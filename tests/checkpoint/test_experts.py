@@ -9,7 +9,7 @@ import torch
 from headrace_kernels.gemm.packing import pack, packed_bytes
 from headrace_kernels.gemm.quantized import Kind, as_dense
 from headrace_workers.checkpoint import formats
-from headrace_workers.checkpoint.experts import ExpertLayout, StoredExperts, joined
+from headrace_workers.checkpoint.experts import ExpertLayout, StoredExperts, joinable, joined
 from headrace_workers.checkpoint.folder import FolderCheckpoint
 from headrace_workers.checkpoint.inventory import Inventory, Naming
 from headrace_workers.checkpoint.quantize import MODES, quantize
@@ -160,8 +160,8 @@ def test_each_format(case, device, tmp_path, caplog):
         Inventory(checkpoint.tensors, Naming()),
         ExpertLayout(name, COUNT, WIDTH, INNER),
     )
-    runs = list(joined(StoredExperts(tensors, checkpoint.quantization, layout, CPU).routed()))
-    downs = [as_dense(formats.examine(layers[-1]).read()) for _, layers in runs]
+    runs = list(joinable(StoredExperts(tensors, checkpoint.quantization, layout, CPU).routed()))
+    downs = [as_dense(formats.examine(joined([e[-1] for e in run])).read()) for run in runs]
     torch.testing.assert_close(torch.cat(downs), model.get_submodule(name).down_proj.flatten(0, 1))
     unlike = {"block fp8": 4, "act-order": 2, "bitsandbytes": 4, "one left unquantized": 3}
     unlike["the first left unquantized"] = 2

@@ -47,7 +47,7 @@ def pack(weight: Quantized, dtype: torch.dtype) -> Packed:
     """Any shape and grouping will do: inputs are sorted by group, and groups are padded."""
     outputs, inputs = weight.shape
     kind = weight.kind
-    group, columns = _columns(weight.groups, 16 if kind is Kind.FP4 or kind.in_bit_planes else 32)
+    group, columns = _columns(kind, weight.groups)
     padded_inputs = round_up(int(columns.max()) + 1, 64)
     in_order = torch.arange(inputs, device=columns.device)
 
@@ -155,11 +155,17 @@ def _bit_planes(codes: torch.Tensor, bits: int) -> Iterator[torch.Tensor]:
         codes = codes >> width
 
 
-def _columns(groups: torch.Tensor, multiple: int) -> tuple[int, torch.Tensor]:
+def padded_group(kind: Kind, sizes: torch.Tensor) -> int:
+    """The one size to which groups of these sizes are padded."""
+    multiple = 16 if kind is Kind.FP4 or kind.in_bit_planes else 32
+    spans_tiles = len(sizes) == 1 and multiple == 32
+    return round_up(int(sizes.max()), 64 if spans_tiles else multiple)
+
+
+def _columns(kind: Kind, groups: torch.Tensor) -> tuple[int, torch.Tensor]:
     """The size of a padded group, and the packed column of each input."""
     sizes = torch.bincount(groups)
-    spans_tiles = len(sizes) == 1 and multiple == 32
-    group = round_up(int(sizes.max()), 64 if spans_tiles else multiple)
+    group = padded_group(kind, sizes)
     sorted_place = groups.argsort(stable=True).argsort()
     starts = sizes.cumsum(0) - sizes
     return group, groups * group + sorted_place - starts[groups]

@@ -84,6 +84,18 @@ class Quantized:
     def __getitem__(self, outputs: torch.Tensor) -> "Quantized":
         return replace(self, **{name: own[outputs] for name, own in self._by_output().items()})
 
+    def columns(self, inputs: torch.Tensor) -> "Quantized":
+        """Only these inputs, with the scales of the groups that they are in."""
+        kept, groups = self.groups[inputs].unique(return_inverse=True)
+        return replace(
+            self,
+            codes=self.codes[:, inputs],
+            scales=self.scales[:, kept],
+            zeros=self.zeros[:, kept],
+            groups=groups,
+            offsets=None if self.offsets is None else self.offsets[:, kept],
+        )
+
     def times(self, factors: torch.Tensor) -> "Quantized":
         """With each output multiplied by its factor, of [outputs, 1]."""
         offsets = None if self.offsets is None else self.offsets * factors

@@ -50,6 +50,12 @@ class LoraStack:
         self._starts = like.new_tensor(starts, dtype=torch.int32)
         self._widest = max(widths)
         self._aligned = not any(width % 8 for width in (inputs, *widths))
+        self._kept_inputs: torch.Tensor | None = None
+        self._kept_outputs: Sequence[torch.Tensor | None] = [None] * len(widths)
+
+    def keep(self, inputs: torch.Tensor | None, outputs: Sequence[torch.Tensor | None]) -> None:
+        """Which of an adapter's inputs, and of each part's outputs, the layer has. None is all."""
+        self._kept_inputs, self._kept_outputs = inputs, outputs
 
     def write(self, slot: int, pairs: Sequence[tuple[torch.Tensor, torch.Tensor] | None]) -> None:
         """For each part, A as [rank, inputs] and B as [outputs, rank], with any scale in B."""
@@ -57,7 +63,8 @@ class LoraStack:
         for part, (pair, columns) in enumerate(zip(pairs, self._columns, strict=True)):
             if pair:
                 ranks[part] = rank = len(pair[0])
-                a[part, :rank], b[:rank, columns] = pair[0], pair[1].T
+                a[part, :rank] = _columns(pair[0], self._kept_inputs)
+                b[:rank, columns] = _columns(pair[1].T, self._kept_outputs[part])
         for target, source in zip(self._by_slot, (a, b, ranks), strict=True):
             target[slot] = source
 
@@ -131,6 +138,10 @@ class LoraStack:
     @property
     def _by_slot(self) -> tuple[torch.Tensor, ...]:
         return self.a, self.b, self.ranks
+
+
+def _columns(matrix: torch.Tensor, kept: torch.Tensor | None) -> torch.Tensor:
+    return matrix if kept is None else matrix[:, kept]
 
 
 def shrink_constants(tile_rows: int, rank: int, aligned: bool) -> dict[str, int]:

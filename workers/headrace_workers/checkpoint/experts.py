@@ -9,25 +9,22 @@ from itertools import groupby
 import torch
 
 from headrace_workers.checkpoint.config import Config
-from headrace_workers.checkpoint.formats.layer import StoredLayer, TensorProblem
-from headrace_workers.checkpoint.inventory import Inventory, Naming
-from headrace_workers.checkpoint.store import Stored, TensorStore
+from headrace_workers.checkpoint.formats.layer import (
+    GROUP_LISTS,
+    OUTPUT_AXES,
+    StoredLayer,
+    TensorProblem,
+)
+from headrace_workers.checkpoint.inventory import Inventory
+from headrace_workers.checkpoint.store import Stored
 
-# The tensors that a linear layer may have, each with the axis along which its outputs lie.
-_OUTPUT_AXES = {
-    **dict.fromkeys(("weight", "weight_packed", "weight_zero_point", "bias"), 0),
-    **dict.fromkeys(("weight_scale", "weight_scale_inv", "weight_scale_2"), 0),
-    "weight_global_scale": 0,
-    **dict.fromkeys(("qweight", "qzeros", "scales"), 1),
-}
-_GROUP_LISTS = ("g_idx", "weight_g_idx")
 # A stack is a parameter and not a module, so tools name its tensors by adding to its name.
 _STACK_ENDINGS = {
     "": "weight",
     "_blocks": "weight_packed",
     "_scales": "weight_scale",
     "_scale_inv": "weight_scale_inv",
-    **{f"{mark}{part}": part for mark in "._" for part in _OUTPUT_AXES if part != "scales"},
+    **{f"{mark}{part}": part for mark in "._" for part in OUTPUT_AXES if part != "scales"},
 }
 _VALUES_AT_ONCE = 1 << 28  # bounds the memory that experts need on their way in
 
@@ -46,6 +43,12 @@ class ExpertLayout:
     # gpt-oss's fused outputs alternate gate and up, and its dense stacks are [inputs, outputs].
     interleaved: bool = False
     shared_name: str | None = None  # of an MLP with the same sizes, which may join the others
+
+    def fused_outputs(self, inner: torch.Tensor) -> torch.Tensor:
+        """The outputs of a fused gate and up projection that make these inner channels."""
+        if self.interleaved:
+            return torch.stack([2 * inner, 2 * inner + 1], 1).flatten()
+        return torch.cat([inner, self.inner_width + inner])
 
 
 class StoredExperts:
@@ -98,9 +101,8 @@ class StoredExperts:
             if stored:
                 found[part] = stored
         return [
-            _made_of(
-                replace(stack, name=f"{stack.name}[{number}]"),
-                {part: self._one_of(part, stored, number) for part, stored in found.items()},
+            replace(stack, name=f"{stack.name}[{number}]").made_of(
+                {part: self._one_of(part, stored, number) for part, stored in found.items()}
             )
             for number in range(count)
         ]
@@ -136,23 +138,19 @@ def alike(experts: Sequence[Expert], by_values: bool = False) -> Iterator[list[E
         experts = experts[len(run) :]
 
 
-def joined(experts: Sequence[Expert]) -> Iterator[tuple[int, Expert]]:
-    """Surveyed experts as a few tall layers, which read far faster than thousands of small ones.
-
-    Gives how many experts each run has, and its layers.
-    """
+def joinable(experts: Sequence[Expert]) -> Iterator[Sequence[Expert]]:
+    """Surveyed experts in a few runs, whose layers can be `joined`."""
     most = max(1, _VALUES_AT_ONCE // sum(layer.outputs * layer.inputs for layer in experts[0]))
     for similar in alike(experts, by_values=True):
         for start in range(0, len(similar), most):
-            run = similar[start : start + most]
-            yield len(run), run[0] if len(run) == 1 else [*map(_joined, zip(*run, strict=True))]
+            yield similar[start : start + most]
 
 
 def _parts_of(layer: StoredLayer) -> list[str]:
     """Empty for a format that cannot be joined: bitsandbytes, whose state is for each matrix."""
     if layer.has("weight.absmax") or layer.has("SCB"):
         return []
-    return [part for part in (*_OUTPUT_AXES, *_GROUP_LISTS, "weight_shape") if layer.has(part)]
+    return [part for part in (*OUTPUT_AXES, *GROUP_LISTS, "weight_shape") if layer.has(part)]
 
 
 def _signature(layer: StoredLayer, parts: Sequence[str], by_values: bool) -> Hashable:
@@ -163,14 +161,14 @@ def _signature(layer: StoredLayer, parts: Sequence[str], by_values: bool) -> Has
         if stored is None or not _ends_whole(part, stored, layer.outputs):
             return object()
         signature += stored.dtype, stored.shape, stored.blocks
-        if by_values and part in _GROUP_LISTS:
+        if by_values and part in GROUP_LISTS:
             signature.append(stored.read().numpy().tobytes())
     return tuple(signature) if parts else object()
 
 
 def _ends_whole(part: str, stored: Stored, outputs: int) -> bool:
     """Packed words and blocks of scales must not run from one expert into the next."""
-    axis = _OUTPUT_AXES.get(part)
+    axis = OUTPUT_AXES.get(part)
     if axis is None or stored.shape in ((), (1,)):
         return True
     if len(stored.shape) <= axis:
@@ -179,29 +177,27 @@ def _ends_whole(part: str, stored: Stored, outputs: int) -> bool:
     return stored.shape[axis] == outputs or outputs % whole == 0
 
 
-def _joined(layers: Sequence[StoredLayer]) -> StoredLayer:
+def joined(layers: Sequence[StoredLayer]) -> StoredLayer:
+    """One tall layer, which reads far faster than hundreds of small ones."""
     first = layers[0]
+    if len(layers) == 1:
+        return first
     outputs, parts = len(layers) * first.outputs, _parts_of(first)
 
     def read(part: str, is_scalar: bool) -> torch.Tensor:
         if is_scalar:
             each = torch.stack([layer.need(part)[0].read().view(1) for layer in layers])
             return each.to(first.device).repeat_interleave(first.outputs, dim=0)
-        return torch.cat([layer.load(part) for layer in layers], _OUTPUT_AXES[part])
+        return torch.cat([layer.load(part) for layer in layers], OUTPUT_AXES[part])
 
     tall = {}
     for part, stored in zip(parts, first.need(*parts), strict=True):
-        if part not in _OUTPUT_AXES:
+        if part not in OUTPUT_AXES:
             tall[part] = stored
             continue
         is_scalar, shape = stored.shape in ((), (1,)), [outputs, 1]
         if not is_scalar:
             shape = list(stored.shape)
-            shape[_OUTPUT_AXES[part]] *= len(layers)
+            shape[OUTPUT_AXES[part]] *= len(layers)
         tall[part] = replace(stored, shape=tuple(shape), read=partial(read, part, is_scalar))
-    return _made_of(replace(first, outputs=outputs), tall)
-
-
-def _made_of(layer: StoredLayer, parts: dict[str, Stored]) -> StoredLayer:
-    store = TensorStore({f"{layer.name}.{part}": stored for part, stored in parts.items()})
-    return replace(layer, tensors=Inventory(store, Naming()))
+    return replace(first, outputs=outputs).made_of(tall)

@@ -25,7 +25,8 @@ class AdapterRoom:
 
     @property
     def values(self) -> int:
-        widths = (len(p.layers) * p.inputs + p.outputs for p in self.projections)
+        held = (projection.held() for projection in self.projections)
+        widths = (len(p.layers) * p.inputs + p.outputs for p in held)
         return self.slots * self.rank * sum(widths)
 
     def fit(self, adapter: StoredAdapter) -> dict[str, tuple[Stored, Stored]]:

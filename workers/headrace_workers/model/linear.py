@@ -19,8 +19,10 @@ from headrace_kernels.gemm.requantized import Requantized
 from headrace_kernels.gemm.w8a8 import W8A8Matrix, can_multiply, w8a8_gemm
 from headrace_kernels.lora.lora import LoraStack
 from headrace_kernels.lora.tiles import AdapterTiles
+from headrace_workers.checkpoint.cut import UNCUT, Cut
 from headrace_workers.checkpoint.experts import ExpertLayout
 from headrace_workers.checkpoint.quantize import MODES, quantize
+from headrace_workers.model.shard import Shard
 
 _MAX_OWN_HEAD_ROWS = 8  # with more, cuBLAS reads a dense output head faster than `gemm.cu` does
 
@@ -36,10 +38,33 @@ class Projection:
     transposed: bool = False  # a dense weight is stored as [inputs, outputs]
     output_order: torch.Tensor | None = None  # of the first layer: its output for each of ours
     takes_adapters: bool = True
+    cut: Cut = UNCUT  # what this rank holds. Outputs are counted across the layers, in our order.
 
     @property
     def outputs(self) -> int:
         return sum(self.layers.values())
+
+    def cuts(self) -> dict[str, Cut]:
+        """Each layer's part of the cut, with its outputs counted as they are stored."""
+        cuts, start, order = {}, 0, self.output_order
+        for name, outputs in self.layers.items():
+            kept = self.cut.outputs
+            if kept is not None:
+                kept = kept[(start <= kept) & (kept < start + outputs)] - start
+            if order is not None:
+                kept = order if kept is None else order[kept]
+            cuts[name] = replace(self.cut, outputs=kept)
+            start, order = start + outputs, None
+        return cuts
+
+    def held(self) -> "Projection":
+        """As it is once its `cuts` are made."""
+        shapes = {
+            name: cut.shape(self.layers[name], self.inputs) for name, cut in self.cuts().items()
+        }
+        layers = {name: outputs for name, (outputs, _) in shapes.items()}
+        _, inputs = self.cut.shape(self.outputs, self.inputs)
+        return replace(self, layers=layers, inputs=inputs, output_order=None, cut=UNCUT)
 
 
 class Weights(Protocol):
@@ -54,15 +79,23 @@ class Weights(Protocol):
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """In the model's dtype, unless another is given."""
 
-    def table(self, name: str, rows: int, width: int, is_head: bool = False) -> Table:
+    def table(
+        self, name: str, rows: int, width: int, is_head: bool = False, cut: Cut = UNCUT
+    ) -> Table:
         """Embeddings, which stay packed if they are stored so. They may serve as the head too."""
 
     def linear(self, projection: Projection) -> "Linear": ...
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
+    def matrix(self, name: str, outputs: int, inputs: int, cut: Cut = UNCUT) -> torch.Tensor:
         """A linear layer's weight, dense in the model's dtype however it is stored."""
 
-    def experts(self, layout: ExpertLayout, router: Router, gating: Gating) -> Experts: ...
+    def own_inputs(self, name: str, outputs: int, inputs: int, shard: Shard) -> torch.Tensor | None:
+        """A rank's share of a linear layer's inputs, in whole groups. None is all of them."""
+
+    def experts(
+        self, layout: ExpertLayout, router: Router, gating: Gating, shard: Shard
+    ) -> Experts:
+        """With a rank's share of each expert's inner width."""
 
 
 class Pending(Protocol):
@@ -118,18 +151,8 @@ class Linear:
         return cls([Segment(slice(0, len(weight)), weight, bias)])
 
     @classmethod
-    def of(
-        cls,
-        matrices: list[Matrix],
-        bias: torch.Tensor,
-        projection: Projection,
-        eight_bit: EightBit,
-    ) -> "Linear":
+    def of(cls, matrices: list[Matrix], bias: torch.Tensor, eight_bit: EightBit) -> "Linear":
         """Consumes `matrices`. The result has the device and dtype of `bias`."""
-        if projection.output_order is not None:
-            order = projection.output_order.to(bias.device)
-            matrices[0] = _placed(matrices[0], bias)[order]
-            bias = torch.cat([bias[order], bias[len(order) :]])
         segments: list[Segment] = []
         start = 0
         while matrices:
@@ -206,6 +229,24 @@ class Linear:
         else:
             dense_gemm(x, weight, bias, logits)
         return logits
+
+
+@dataclass(frozen=True)
+class RowParallel:
+    """A linear layer of which each rank has some inputs. The ranks' results are summed."""
+
+    linear: Linear
+    shard: Shard
+
+    @classmethod
+    def load(
+        cls, weights: Weights, projection: Projection, inputs: torch.Tensor | None, shard: Shard
+    ) -> "RowParallel":
+        cut = Cut(inputs=inputs, has_bias=shard.rank == 0)
+        return cls(weights.linear(replace(projection, cut=cut)), shard)
+
+    def __call__(self, x: torch.Tensor | Pending, adapters: AdapterTiles | None) -> torch.Tensor:
+        return self.shard.all_reduce(self.linear(x, adapters))
 
 
 def _placed(matrix: Matrix, like: torch.Tensor) -> Matrix:

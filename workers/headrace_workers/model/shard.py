@@ -5,6 +5,18 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
+from headrace_kernels.runtime import ceil_div
+from headrace_workers.errors import StartupError
+
+
+class CannotSplit(StartupError):
+    """So many ranks cannot share the model's heads. The message lists the sizes that can."""
+
+
+def divides_heads(size: int, heads: int, shared_heads: int) -> bool:
+    """Whether each rank can have as many heads, with whole shared heads or a copy of one."""
+    return heads % size == 0 and (shared_heads % size == 0 or size % shared_heads == 0)
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -16,6 +28,42 @@ class Shard:
     rank: int = 0
     size: int = 1
     group: dist.ProcessGroup | None = field(default=None, compare=False)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is nothing to join, and no collective to call."""
+        return self.size == 1 and self.group is None
+
+    def heads(self, count: int) -> int:
+        """How many this rank has. Where there are fewer than ranks, it has a copy of one."""
+        return max(count // self.size, 1)
+
+    def channels(self, *runs: tuple[int, int]) -> torch.Tensor | None:
+        """Those of this rank's heads, in a row that is runs of (heads, channels in a head).
+
+        None stands for all of them.
+        """
+        if self.size == 1:
+            return None
+        own, start = [], 0
+        for count, dim in runs:
+            first = start + self.rank * count // self.size * dim
+            own.append(torch.arange(first, first + self.heads(count) * dim))
+            start += count * dim
+        return torch.cat(own)
+
+    def span(self, width: int, unit: int) -> slice:
+        """This rank's share of a width, in whole units. Earlier ranks take any that are left over.
+
+        The unit is halved until there is one for every rank.
+        """
+        while ceil_div(width, unit) < self.size and unit > 1:
+            unit //= 2
+        each, spare = divmod(ceil_div(width, unit), self.size)
+        start, stop = (
+            unit * (rank * each + min(rank, spare)) for rank in (self.rank, self.rank + 1)
+        )
+        return slice(start, min(stop, width))
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """Sums over the ranks, in place. Every rank gets the same bits."""

@@ -1,6 +1,7 @@
 """A model as data: layers made of parts. A family is a function from its config to one of these.
 
 A part's spec gives its sizes and the names of its tensors within a layer, and loads the part.
+Given a `Shard`, it loads that rank's share, and the part joins the ranks' results itself.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +14,13 @@ from headrace_kernels.batch import Batch
 from headrace_workers.cache.specs import CacheSpec
 from headrace_workers.checkpoint.inventory import Naming
 from headrace_workers.model.interface import DraftHead, LayerCache
-from headrace_workers.model.linear import Linear, Weights
+from headrace_workers.model.linear import RowParallel, Weights
 from headrace_workers.model.parts.embedding import Embedding, EmbeddingSpec
 from headrace_workers.model.parts.layer_embeddings import LayerEmbeddingsSpec
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed, Rows
 from headrace_workers.model.parts.rope import Rope
+from headrace_workers.model.shard import Shard
 
 
 class Mixer(Protocol):
@@ -28,13 +30,15 @@ class Mixer(Protocol):
         """Also adds the rows to the cache."""
 
     @property
-    def output(self) -> Linear:
+    def output(self) -> RowParallel:
         """The projection that follows `mix`, which only rows that need a result must pass."""
 
 
 class MixerSpec(Protocol):
-    @property
-    def cache(self) -> CacheSpec: ...
+    def splits(self, size: int) -> bool:
+        """Whether so many ranks can share its heads."""
+
+    def cache(self, shard: Shard) -> CacheSpec: ...
 
     @property
     def description(self) -> str: ...
@@ -42,7 +46,7 @@ class MixerSpec(Protocol):
     @property
     def rope(self) -> Rope | None: ...
 
-    def load(self, weights: Weights, prefix: str, context: int) -> Mixer: ...
+    def load(self, weights: Weights, prefix: str, context: int, shard: Shard) -> Mixer: ...
 
 
 FeedForward = Callable[[Normed, Rows], torch.Tensor]
@@ -50,18 +54,20 @@ FeedForward = Callable[[Normed, Rows], torch.Tensor]
 
 
 class FeedForwardSpec(Protocol):
-    def load(self, weights: Weights, prefix: str) -> FeedForward: ...
+    def load(self, weights: Weights, prefix: str, shard: Shard) -> FeedForward: ...
 
 
 class DraftHeadSpec(Protocol):
     @property
-    def cache(self) -> CacheSpec: ...
+    def mixer(self) -> MixerSpec: ...
 
     @property
     def telltale(self) -> str:
         """The name of a tensor that shows whether a checkpoint holds the head."""
 
-    def load(self, weights: Weights, embedding: Embedding, context: int) -> DraftHead: ...
+    def load(
+        self, weights: Weights, embedding: Embedding, context: int, shard: Shard
+    ) -> DraftHead: ...
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The survey finds every fault and adds up the sizes, so that a checkpoint which c
 cannot fit, is refused before a single weight has moved.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,8 +16,9 @@ import torch
 from headrace_kernels.experts.experts import Experts, Gating, ReferenceExperts
 from headrace_kernels.experts.route import Router
 from headrace_kernels.gemm.embed import Table
-from headrace_kernels.gemm.packing import packed_bytes
+from headrace_kernels.gemm.packing import packed_bytes, padded_group
 from headrace_kernels.gemm.quantized import Kind
+from headrace_workers.checkpoint.cut import UNCUT, Cut
 from headrace_workers.checkpoint.experts import Expert, ExpertLayout, alike
 from headrace_workers.checkpoint.formats.layer import Reading, StoredLayer, TensorProblem
 from headrace_workers.checkpoint.interface import Checkpoint
@@ -25,6 +27,7 @@ from headrace_workers.checkpoint.quantize import Mode
 from headrace_workers.checkpoint.store import Stored, TensorStore
 from headrace_workers.errors import StartupError
 from headrace_workers.model.linear import Linear, Projection
+from headrace_workers.model.shard import Shard
 from headrace_workers.model.weights import Reader, listed
 
 
@@ -52,24 +55,26 @@ class Survey(Reader):
             self._stored(name, shape)
         return self._empty(*shape)
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
+    def matrix(self, name: str, outputs: int, inputs: int, cut: Cut = UNCUT) -> torch.Tensor:
         with self._noting_problems():
             self._examine(self._layer(name, outputs, inputs), exact=True)
-        return self._empty(outputs, inputs)
+        return self._empty(*cut.shape(outputs, inputs))
 
-    def table(self, name: str, rows: int, width: int, is_head: bool = False) -> Table:
-        layer = self._layer(name, rows, width)
+    def table(
+        self, name: str, rows: int, width: int, is_head: bool = False, cut: Cut = UNCUT
+    ) -> Table:
+        layer, shape = self._layer(name, rows, width), cut.shape(rows, width)
         with self._noting_problems():
             reading = self._examine(layer, exact=True)
             if reading.kind is not None:
-                self._count(name.rpartition(".")[2], layer, reading)
+                self._count(name.rpartition(".")[2], layer, reading, cut)
                 if is_head:
-                    self.largest_quantized = max(self.largest_quantized, rows * width)
+                    self.largest_quantized = max(self.largest_quantized, math.prod(shape))
                 return torch.empty(0)
-        return self._empty(rows, width)
+        return self._empty(*shape)
 
     def linear(self, projection: Projection) -> Linear:
-        quantized_before = self.quantized_values
+        quantized_before, cuts = self.quantized_values, projection.cuts()
         for name, outputs in projection.layers.items():
             if projection.needs_bias or self.has(f"{name}.bias"):
                 self.tensor(f"{name}.bias", outputs)
@@ -77,37 +82,44 @@ class Survey(Reader):
                 layer = self._layer(name, outputs, projection.inputs)
                 reading = self._examine(layer, projection.exact, projection.transposed)
                 role = re.sub(r".*\.\d+\.", "", name)  # its name within a layer
-                self._count(role, layer, reading)
+                self._count(role, layer, reading, cuts[name])
         self.largest_quantized = max(
             self.largest_quantized, self.quantized_values - quantized_before
         )
         if not projection.exact:
-            self.widest_row = max(self.widest_row, projection.inputs + projection.outputs)
+            held = projection.held()
+            self.widest_row = max(self.widest_row, held.inputs + held.outputs)
         if projection.takes_adapters:
             self.adaptable.append(projection)
         return Linear([])
 
-    def experts(self, layout: ExpertLayout, router: Router, gating: Gating) -> Experts:
+    def experts(
+        self, layout: ExpertLayout, router: Router, gating: Gating, shard: Shard
+    ) -> Experts:
         experts: Sequence[Expert] = ()
         with self._noting_problems():
             experts = self._stored_experts(layout)
+        span = self._span(experts[0][-1], shard) if experts else None
         examined = []
         for run in alike(experts):
-            for layer in run[0]:
+            cuts = self._expert_cuts(run[0], layout, span, shard)
+            for layer, cut in zip(run[0], cuts, strict=True):
                 with self._noting_problems():
-                    examined.append((layer, self._examine(layer), len(run)))
+                    examined.append((layer, self._examine(layer), cut, len(run)))
                     if layer.has("bias"):
-                        self.dense_values += len(run) * self._bias(layer).shape[0]
+                        outputs, _ = cut.shape(self._bias(layer).shape[0], layer.inputs)
+                        self.dense_values += len(run) * outputs
 
         # Each of the two grouped gemms needs one format. Otherwise the Loader expands them all.
-        formats = {("down_proj" in layer.name, r.kind, r.groups) for layer, r, _ in examined}
-        for layer, reading, times in examined:
+        formats = {("down_proj" in layer.name, r.kind, r.groups) for layer, r, *_ in examined}
+        for layer, reading, cut, times in examined:
             role = "experts." + layer.name.rpartition(".")[2].partition("[")[0]
-            self._count(role, layer, reading, times, packs=len(formats) <= 2)
-        values = 3 * layout.width * layout.inner_width
+            self._count(role, layer, reading, cut, times, packs=len(formats) <= 2)
+        inner_width = span.stop - span.start if span else layout.inner_width
+        values = 3 * layout.width * inner_width
         self.expert_values += len(experts) * values
         self.largest_expert = max(self.largest_expert, values)
-        part_values = 2 * layout.width + layout.inner_width  # its input, inner and output rows
+        part_values = 2 * layout.width + inner_width  # its input, inner and output rows
         self.widest_row = max(self.widest_row, router.rule.parts * part_values)
         return ReferenceExperts(_no_expert, len(experts), router, gating)
 
@@ -136,19 +148,43 @@ class Survey(Reader):
                 found[name].add(detail)
         return dict(found)
 
+    def _span(self, layer: StoredLayer, shard: Shard) -> slice | None:
+        with self._noting_problems():
+            return super()._span(layer, shard)
+        return None
+
+    def _groups(self, layer: StoredLayer) -> torch.Tensor:
+        """Headers do not list them. Act-order scatters them much as a shuffle does."""
+        inputs = torch.arange(layer.inputs)
+        with self._noting_problems():
+            reading = self._examine(layer)
+            if reading.act_order:
+                inputs = torch.randperm(layer.inputs, generator=torch.Generator().manual_seed(0))
+            return inputs // reading.group
+        return inputs
+
     def _count(
-        self, role: str, layer: StoredLayer, reading: Reading, times: int = 1, packs: bool = True
+        self,
+        role: str,
+        layer: StoredLayer,
+        reading: Reading,
+        cut: Cut,
+        times: int = 1,
+        packs: bool = True,
     ) -> None:
-        values = times * layer.outputs * layer.inputs
+        outputs, inputs = cut.shape(layer.outputs, layer.inputs)
+        values = times * outputs * inputs
         self.layouts[role][reading.format, reading.detail, reading.kind] += times
         self.linear_values += values
         if reading.kind is None or not packs:
             self.dense_values += values
-        else:
-            self.quantized_values += values
-            self.packed_bytes += times * packed_bytes(
-                reading.kind, layer.outputs, layer.inputs, reading.groups
-            )
+            return
+        groups = reading.groups
+        if cut.inputs is not None:  # which may take only some of a group, and leave it padded
+            _, sizes = self._groups(layer)[cut.inputs].unique(return_counts=True)
+            groups, inputs = len(sizes), len(sizes) * padded_group(reading.kind, sizes)
+        self.quantized_values += values
+        self.packed_bytes += times * packed_bytes(reading.kind, outputs, inputs, groups)
 
     def _empty(self, *shape: int) -> torch.Tensor:
         # Arithmetic on torch's meta device would import its compiler, which takes seconds.

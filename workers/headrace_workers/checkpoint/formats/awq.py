@@ -34,4 +34,4 @@ def examine(layer: StoredLayer) -> Reading:
         scales, groups = layer.load("scales").T.float(), layer.consecutive_groups(size)
         return Quantized(Kind.INT4, by_output("qweight"), scales, by_output("qzeros"), groups)
 
-    return Reading("awq", f"4-bit, groups of {size}", Kind.INT4, count, read)
+    return Reading("awq", f"4-bit, groups of {size}", Kind.INT4, count, read, size, block=(8, 1))

@@ -62,7 +62,8 @@ def examine_4bit(layer: StoredLayer) -> Reading:
         )
 
     detail = f"{name}, groups of {size}"
-    return Reading("bitsandbytes", detail, Kind.CODEBOOK, layer.inputs // size, read)
+    whole = layer.outputs, layer.inputs  # its state describes the one flattened matrix
+    return Reading("bitsandbytes", detail, Kind.CODEBOOK, layer.inputs // size, read, size, whole)
 
 
 def _state(layer: StoredLayer, part: str, block: int) -> Config:
@@ -97,4 +98,4 @@ def examine_int8(layer: StoredLayer) -> Reading:
         zeros = torch.full_like(scales, 128).byte()
         return Quantized(Kind.INT8, codes, scales, zeros, layer.consecutive_groups(layer.inputs))
 
-    return Reading("bitsandbytes", "int8, one scale an output", Kind.INT8, 1, read)
+    return Reading("bitsandbytes", "int8, one scale an output", Kind.INT8, 1, read, layer.inputs)

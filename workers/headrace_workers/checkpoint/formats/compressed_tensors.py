@@ -12,6 +12,7 @@ import torch
 from headrace_kernels.gemm.quantized import Quantized
 from headrace_workers.checkpoint.formats.layer import (
     FLOATS,
+    WHOLE_WORDS,
     Reading,
     StoredLayer,
     integer_kind,
@@ -66,7 +67,8 @@ def examine(layer: StoredLayer) -> Reading:
         )
 
     detail = f"{bits}-bit, groups of {size}"
-    return Reading("compressed-tensors", detail, integer_kind(bits), count, read)
+    kind, block, act_order = integer_kind(bits), (WHOLE_WORDS,) * 2, layer.has("weight_g_idx")
+    return Reading("compressed-tensors", detail, kind, count, read, size, block, act_order)
 
 
 def _all_asymmetric(layer: StoredLayer) -> bool:

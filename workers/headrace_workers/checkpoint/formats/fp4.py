@@ -46,4 +46,5 @@ def examine(layer: StoredLayer) -> Reading:
             output_scales=output_scales,
         )
 
-    return Reading("mxfp4" if is_mx else "nvfp4", f"groups of {size}", Kind.FP4, count, read)
+    name = "mxfp4" if is_mx else "nvfp4"
+    return Reading(name, f"groups of {size}", Kind.FP4, count, read, size, block=(1, size))

@@ -40,4 +40,5 @@ def examine(layer: StoredLayer) -> Reading:
         codes, zeros = layer.load("weight").view(torch.uint8), torch.zeros_like(scales).byte()
         return Quantized(Kind.FP8, codes, scales, zeros, layer.consecutive_groups(size))
 
-    return Reading("fp8", f"groups of {size}", Kind.FP8, count, read)
+    block = 1 if shape in ((), (1,)) else height, 1
+    return Reading("fp8", f"groups of {size}", Kind.FP8, count, read, size, block)

@@ -107,6 +107,11 @@ class BlockType:
     sizes: tuple[int, ...]  # in bytes, of the fields that `decode` takes
     zero: int = 0
 
+    @property
+    def weights(self) -> int:
+        """In one block. No code is wider than a byte, so a block of 32 is a short one."""
+        return 32 if sum(self.sizes) < 64 else 256
+
     def quantized(self, rows: torch.Tensor, groups: torch.Tensor) -> Quantized:
         decoded = self.decode(*rows.unflatten(1, (-1, sum(self.sizes))).split(self.sizes, 2))
         scales = decoded.scales.flatten(1)
@@ -158,4 +163,5 @@ def examine(layer: StoredLayer, blocks: Blocks) -> Reading:
             offsets=None if weight.offsets is None else weight.offsets[:, moved],
         )
 
-    return Reading("gguf", blocks.type, own.kind, layer.inputs // own.group, read)
+    block = 1, own.weights if blocks.columns is None else layer.inputs
+    return Reading("gguf", blocks.type, own.kind, layer.inputs // own.group, read, own.group, block)

@@ -14,6 +14,7 @@ import torch
 from headrace_kernels.gemm.quantized import Quantized
 from headrace_workers.checkpoint.formats.layer import (
     FLOATS,
+    WHOLE_WORDS,
     Reading,
     StoredLayer,
     TensorProblem,
@@ -42,9 +43,10 @@ def examine(layer: StoredLayer) -> Reading:
         if not layer.has("g_idx"):
             raise
         size = -(-layer.inputs // count)  # only for the description, as g_idx has the truth
+    act_order = layer.settings.flag("desc_act") and not layer.settings.flag("static_groups")
     if layer.has("g_idx"):
         layer.expect("g_idx", (torch.int32, torch.int64), layer.inputs)
-    elif count > 1 and layer.settings.flag("desc_act") and not layer.settings.flag("static_groups"):
+    elif count > 1 and act_order:
         raise TensorProblem(f"{layer.name}.g_idx is missing, and desc_act says that it is needed")
 
     labels = (layer.settings.values.get(key) for key in ("checkpoint_format", "format"))
@@ -66,7 +68,8 @@ def examine(layer: StoredLayer) -> Reading:
             else layer.consecutive_groups(size),
         )
 
-    return Reading("gptq", f"{bits}-bit, groups of {size}", integer_kind(bits), count, read)
+    detail, block = f"{bits}-bit, groups of {size}", (WHOLE_WORDS,) * 2
+    return Reading("gptq", detail, integer_kind(bits), count, read, size, block, act_order)
 
 
 def _symmetric_version(words: torch.Tensor, bits: int, outputs: int) -> int | None:

@@ -1,16 +1,26 @@
 """What every format's reader is given, and what it answers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from headrace_kernels.gemm.quantized import Kind, Quantized
 from headrace_workers.checkpoint.config import Config
-from headrace_workers.checkpoint.inventory import Inventory
-from headrace_workers.checkpoint.store import Stored
+from headrace_workers.checkpoint.inventory import Inventory, Naming
+from headrace_workers.checkpoint.store import Stored, TensorStore
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+# The tensors that a linear layer may have, each with the axis along which its outputs lie.
+OUTPUT_AXES = {
+    **dict.fromkeys(("weight", "weight_packed", "weight_zero_point", "bias"), 0),
+    **dict.fromkeys(("weight_scale", "weight_scale_inv", "weight_scale_2"), 0),
+    "weight_global_scale": 0,
+    **dict.fromkeys(("qweight", "qzeros", "scales"), 1),
+}
+GROUP_LISTS = ("g_idx", "weight_g_idx")
+WHOLE_WORDS = 32  # so many codes fill whole words, whatever their width
 
 
 class TensorProblem(Exception):
@@ -29,6 +39,9 @@ class Reading:
     kind: Kind | None  # None: dense
     groups: int  # scales for each output
     read: Callable[[], Quantized | torch.Tensor]
+    group: int = 1  # inputs that share a scale
+    block: tuple[int, int] = (1, 1)  # outputs and inputs that can only be read together
+    act_order: bool = False  # the checkpoint says that a group's inputs are not neighbours
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,16 @@ class StoredLayer:
 
     def load(self, part: str) -> torch.Tensor:
         return self.need(part)[0].read().to(self.device)
+
+    def made_of(self, parts: dict[str, Stored]) -> "StoredLayer":
+        """The layer with these tensors in place of its own."""
+        store = TensorStore({f"{self.name}.{part}": stored for part, stored in parts.items()})
+        return replace(self, tensors=Inventory(store, Naming()))
+
+    def group_list(self) -> torch.Tensor | None:
+        """Each input's group, on the host, if the layer lists them."""
+        stored = next(filter(None, map(self.find, GROUP_LISTS)), None)
+        return stored.read().long() if stored else None
 
     def consecutive_groups(self, size: int) -> torch.Tensor:
         return torch.arange(self.inputs, device=self.device) // size

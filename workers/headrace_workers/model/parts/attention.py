@@ -1,6 +1,6 @@
 """Grouped-query attention, with an optional window, sinks, head norms and output gate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,11 +10,13 @@ from headrace_kernels.attention.rotate import HeadNorms, Rotary, rotate_and_stor
 from headrace_kernels.batch import Batch
 from headrace_kernels.elementwise.gate import gate
 from headrace_workers.cache.specs import Paged, SharedWith
+from headrace_workers.checkpoint.cut import Cut
 from headrace_workers.model.interface import LayerCache
-from headrace_workers.model.linear import Linear, Projection, Weights
+from headrace_workers.model.linear import Linear, Projection, RowParallel, Weights
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed
 from headrace_workers.model.parts.rope import Rope
+from headrace_workers.model.shard import Shard, divides_heads
 
 
 @dataclass(frozen=True)
@@ -38,25 +40,30 @@ class AttentionSpec:
     qkv_by_kv_head: bool = False  # a fused QKV holds each KV head's queries, key and value in turn
     output_name: str = "self_attn.o_proj"
 
-    @property
-    def cache(self) -> Paged | SharedWith:
+    def splits(self, size: int) -> bool:
+        return divides_heads(size, self.heads.queries, self.heads.kv)
+
+    def cache(self, shard: Shard) -> Paged | SharedWith:
         if self.shares_cache_of is not None:
             return SharedWith(self.shares_cache_of)
-        return Paged(self.heads.kv, self.heads.padded_dim, self.window)
+        return Paged(shard.heads(self.heads.kv), self.heads.padded_dim, self.window)
 
     @property
     def description(self) -> str:
         words = describe_attention(self.heads, self.window)
         return words if self.shares_cache_of is None else f"{words}, on an earlier layer's cache"
 
-    def load(self, weights: Weights, prefix: str, context: int) -> "Attention":
+    def load(self, weights: Weights, prefix: str, context: int, shard: Shard) -> "Attention":
         heads = self.heads
         queries, keys = heads.queries * heads.dim, heads.kv * heads.dim
         kv_parts = 0 if self.shares_cache_of is not None else 1 if self.values_from_keys else 2
         sizes = [queries * (1 + self.output_gate), *[keys] * kv_parts]
         names = [prefix + name for name in self.qkv_names]
         stored = dict(zip(names, sizes if len(names) == 3 else [sum(sizes)], strict=False))
-        qkv = Projection(stored, self.width, self.qkv_bias, output_order=self._output_order())
+        query_run, kv_run = (heads.queries, heads.dim), (heads.kv, heads.dim)
+        cut = Cut(shard.channels(*[query_run] * (1 + self.output_gate), *[kv_run] * kv_parts))
+        order = self._output_order()
+        qkv = Projection(stored, self.width, self.qkv_bias, output_order=order, cut=cut)
         output = Projection({prefix + self.output_name: self.width}, queries, self.output_bias)
         head_norms, sinks = None, None
         if self.head_norm:
@@ -69,8 +76,10 @@ class AttentionSpec:
             )
         if self.sinks:
             sinks = weights.tensor(f"{prefix}self_attn.sinks", heads.queries, dtype=torch.float32)
+            sinks = Cut(shard.channels((heads.queries, 1))).rows(sinks)
+        own_heads = replace(heads, queries=shard.heads(heads.queries), kv=shard.heads(heads.kv))
         return Attention(
-            self,
+            replace(self, heads=own_heads),
             weights.linear(qkv),
             head_norms,
             self.rope.rotary(context, weights.device),
@@ -81,7 +90,7 @@ class AttentionSpec:
                 sinks,
                 looks_ahead=self.sees_whole_images,
             ),
-            weights.linear(output),
+            RowParallel.load(weights, output, shard.channels(query_run), shard),
         )
 
     def _output_order(self) -> torch.Tensor | None:
@@ -99,12 +108,12 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class Attention:
-    spec: AttentionSpec
+    spec: AttentionSpec  # with this rank's heads
     qkv: Linear
     head_norms: HeadNorms | None
     rotary: Rotary
     scoring: Scoring
-    output: Linear
+    output: RowParallel
 
     def mix(self, x: Normed, batch: Batch, cache: LayerCache) -> torch.Tensor:
         heads = self.spec.heads

@@ -1,6 +1,6 @@
 """The gated delta net: linear attention whose state has one size, however long the context."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,9 +10,11 @@ from headrace_kernels.elementwise.norm import Norm
 from headrace_kernels.recurrent.delta_net import DeltaWeights, delta_net
 from headrace_kernels.recurrent.state import DeltaHeads
 from headrace_workers.cache.specs import Recurrent
+from headrace_workers.checkpoint.cut import Cut
 from headrace_workers.model.interface import LayerCache
-from headrace_workers.model.linear import Linear, Projection, Weights
+from headrace_workers.model.linear import Linear, Projection, RowParallel, Weights
 from headrace_workers.model.parts.residual import Normed
+from headrace_workers.model.shard import Shard, divides_heads
 
 
 @dataclass(frozen=True)
@@ -24,48 +26,62 @@ class DeltaNetSpec:
     name: str = "linear_attn"
     rope: None = None
 
-    @property
-    def cache(self) -> Recurrent:
-        return Recurrent(4 * self.heads.state_words)
+    def splits(self, size: int) -> bool:
+        return divides_heads(size, self.heads.values, self.heads.keys)
+
+    def cache(self, shard: Shard) -> Recurrent:
+        return Recurrent(4 * self._own_heads(shard).state_words)
 
     @property
     def description(self) -> str:
         heads = self.heads
         return f"gated delta net, {heads.values} heads of {heads.dim} on {heads.keys} key heads"
 
-    def load(self, weights: Weights, prefix: str, context: int) -> "DeltaNet":
+    def load(self, weights: Weights, prefix: str, context: int, shard: Shard) -> "DeltaNet":
         heads, own = self.heads, f"{prefix}{self.name}."
         values = heads.values * heads.dim
+        key_run, value_run = (heads.keys, heads.dim), (heads.values, heads.dim)
+        qkv_runs, scalar_run = (key_run, key_run, value_run), (heads.values, 1)
+
+        def cut(*runs: tuple[int, int]) -> Cut:
+            return Cut(shard.channels(*runs))
 
         def floats(name: str, *shape: int) -> torch.Tensor:
             return weights.tensor(own + name, *shape, dtype=torch.float32)
 
         qkvz = {own + "in_proj_qkv": heads.channels, own + "in_proj_z": values}
         gates = {own + "in_proj_a": heads.values, own + "in_proj_b": heads.values}
-        taps = floats("conv1d.weight", heads.channels, 1, heads.conv_width)
+        output = Projection({own + "out_proj": self.width}, values)
+        taps = cut(*qkv_runs).rows(floats("conv1d.weight", heads.channels, 1, heads.conv_width))
         return DeltaNet(
-            self,
-            qkvz=weights.linear(Projection(qkvz, self.width)),
+            replace(self, heads=self._own_heads(shard)),
+            qkvz=weights.linear(Projection(qkvz, self.width, cut=cut(*qkv_runs, value_run))),
             # An error in a decay compounds with every token, and these are small.
-            gates=weights.linear(Projection(gates, self.width, exact=True)),
+            gates=weights.linear(
+                Projection(gates, self.width, exact=True, cut=cut(scalar_run, scalar_run))
+            ),
             weights=DeltaWeights(
                 convolution=taps[:, 0].T.contiguous(),
-                decay_rates=floats("A_log", heads.values).exp(),
-                decay_biases=floats("dt_bias", heads.values),
+                decay_rates=cut(scalar_run).rows(floats("A_log", heads.values)).exp(),
+                decay_biases=cut(scalar_run).rows(floats("dt_bias", heads.values)),
             ),
             norm=Norm(floats("norm.weight", heads.dim), None, self.epsilon),
-            output=weights.linear(Projection({own + "out_proj": self.width}, values)),
+            output=RowParallel.load(weights, output, shard.channels(value_run), shard),
         )
+
+    def _own_heads(self, shard: Shard) -> DeltaHeads:
+        heads = self.heads
+        return replace(heads, keys=shard.heads(heads.keys), values=shard.heads(heads.values))
 
 
 @dataclass(frozen=True)
 class DeltaNet:
-    spec: DeltaNetSpec
+    spec: DeltaNetSpec  # with this rank's heads
     qkvz: Linear
     gates: Linear
     weights: DeltaWeights
     norm: Norm
-    output: Linear
+    output: RowParallel
 
     def mix(self, x: Normed, batch: Batch, cache: LayerCache) -> torch.Tensor:
         heads = self.spec.heads

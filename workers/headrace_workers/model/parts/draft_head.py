@@ -6,13 +6,13 @@ from typing import cast
 import torch
 
 from headrace_kernels.elementwise.norm import Norm
-from headrace_workers.cache.specs import CacheSpec
 from headrace_workers.model.interface import LayerCache, StepInputs
 from headrace_workers.model.linear import Linear, Projection, Weights
 from headrace_workers.model.parts.attention import Attention, AttentionSpec
 from headrace_workers.model.parts.embedding import Embedding
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed, Residual, Rows
+from headrace_workers.model.shard import Shard
 from headrace_workers.model.spec import FeedForward, FeedForwardSpec
 
 
@@ -40,17 +40,13 @@ class MtpSpec:
     name: str = "mtp"
 
     @property
-    def cache(self) -> CacheSpec:
-        return self.mixer.cache
-
-    @property
     def telltale(self) -> str:
         return f"{self.name}.norm.weight"
 
-    def load(self, weights: Weights, embedding: Embedding, context: int) -> "Mtp":
+    def load(self, weights: Weights, embedding: Embedding, context: int, shard: Shard) -> "Mtp":
         weights = cast(Weights, _InEightBits(weights))
         own, layer, width = f"{self.name}.", f"{self.name}.layers.0.", self.mixer.width
-        attention = self.mixer.load(weights, layer, context)
+        attention = self.mixer.load(weights, layer, context, shard)
         return Mtp(
             width,
             embedding,
@@ -60,7 +56,7 @@ class MtpSpec:
             attention_norm=self.norm.named("input_layernorm").load(weights, layer),
             attention=replace(attention, scoring=replace(attention.scoring, earliest=1)),
             feed_forward_norm=self.norm.named("post_attention_layernorm").load(weights, layer),
-            feed_forward=self.feed_forward.load(weights, layer),
+            feed_forward=self.feed_forward.load(weights, layer, shard),
             final_norm=self.norm.named("norm").load(weights, own),
             output=replace(embedding, head=embedding.head.rough("int4")),
         )

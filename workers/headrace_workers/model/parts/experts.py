@@ -1,6 +1,9 @@
-"""A mixture of experts: a router, the experts that it chooses among, and perhaps a shared one."""
+"""A mixture of experts: a router, the experts that it chooses among, and perhaps a shared one.
 
-from dataclasses import dataclass
+Every rank has the router, and a share of each expert's inner width.
+"""
+
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,6 +14,7 @@ from headrace_workers.checkpoint.experts import ExpertLayout
 from headrace_workers.model.linear import Weights
 from headrace_workers.model.parts.mlp import Mlp, MlpSpec
 from headrace_workers.model.parts.residual import Normed, Rows
+from headrace_workers.model.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class ExpertsSpec:
     shared_width: int = 0  # these two matter if the rule has a shared expert
     shared_name: str = "mlp.shared_expert"
 
-    def load(self, weights: Weights, prefix: str) -> "Mixture":
+    def load(self, weights: Weights, prefix: str, shard: Shard) -> "Mixture":
         rule = self.rule
 
         def floats(name: str | None) -> torch.Tensor | None:
@@ -46,12 +50,13 @@ class ExpertsSpec:
             prefix + self.shared_name if can_join else None,
         )
         router = Router(rule, floats(self.choice_bias_name), floats(self.expert_scales_name))
-        experts = weights.experts(layout, router, self.gating)
+        experts = weights.experts(layout, router, self.gating, shard)
         shared = None
         if rule.shared and experts.count == rule.experts:
             mlp = MlpSpec(self.width, self.shared_width, self.gating.function)
-            shared = mlp.under(self.shared_name).load(weights, prefix)
-        return Mixture(*self._load_router(weights, prefix), experts, shared)
+            # Its result is summed over the ranks with the others', so it calls no collective.
+            shared = mlp.under(self.shared_name).load(weights, prefix, replace(shard, group=None))
+        return Mixture(*self._load_router(weights, prefix), experts, shared, shard)
 
     def _load_router(
         self, weights: Weights, prefix: str
@@ -74,11 +79,15 @@ class Mixture:
     router_bias: torch.Tensor | None
     experts: Experts
     shared: Mlp | None  # unless it runs as one of the experts
+    shard: Shard
 
     def __call__(
         self, normed: Normed, rows: Rows, router_input: Normed | None = None
     ) -> torch.Tensor:
-        """[rows, parts, width]. The next norm's kernel sums the parts."""
+        """[rows, parts, width]. The next norm's kernel sums the parts.
+
+        Ranks sum theirs first, which leaves less to send.
+        """
         x = normed.halves()
         # In 16 bits, logits that differ would often tie.
         logits = x.new_empty(len(x), len(self.router), dtype=torch.float32)
@@ -91,4 +100,4 @@ class Mixture:
         parts, weights = self.experts(x, logits, rows.positions)
         if self.shared:
             torch.mul(self.shared(normed, rows), weights[:, -1:], out=parts[:, -1])
-        return parts
+        return parts if self.shard.is_alone else self.shard.all_reduce(parts.sum(1))

@@ -10,6 +10,7 @@ from headrace_workers.model.parts.experts import ExpertsSpec, Mixture
 from headrace_workers.model.parts.mlp import Mlp, MlpSpec
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed, Residual, Rows
+from headrace_workers.model.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -18,15 +19,15 @@ class ExpertsBesideMlpSpec:
     experts: ExpertsSpec
     norm: NormSpec  # its name is not used
 
-    def load(self, weights: Weights, prefix: str) -> "ExpertsBesideMlp":
+    def load(self, weights: Weights, prefix: str, shard: Shard) -> "ExpertsBesideMlp":
         def norm(name: str) -> Norm:
             return self.norm.named(name).load(weights, prefix)
 
         width, experts_norm = self.norm.size, norm("pre_feedforward_layernorm_2")
         router_scale = weights.tensor(f"{prefix}router.scale", width)
-        mixture = self.experts.load(weights, prefix)
+        mixture = self.experts.load(weights, prefix, shard)
         return ExpertsBesideMlp(
-            mlp=self.mlp.load(weights, prefix),
+            mlp=self.mlp.load(weights, prefix, shard),
             mlp_post_norm=norm("post_feedforward_layernorm_1"),
             router_norm=replace(experts_norm, weight=router_scale * width**-0.5),
             experts_norm=experts_norm,

@@ -2,9 +2,10 @@
 
 Each head's key and value are linear in the latent. So the key's matrix is applied to the query
 instead, and the value's to the result, and every head attends to the same [rotated key | latent].
+Ranks share out the heads, and each computes and caches the whole latent.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,11 +15,13 @@ from headrace_kernels.attention.rotate import Rotary, rotate_and_store
 from headrace_kernels.batch import Batch
 from headrace_kernels.elementwise.norm import Norm, add_norm
 from headrace_workers.cache.specs import Latent
+from headrace_workers.checkpoint.cut import Cut
 from headrace_workers.model.interface import LayerCache
-from headrace_workers.model.linear import Linear, Projection, Weights
+from headrace_workers.model.linear import Linear, Projection, RowParallel, Weights
 from headrace_workers.model.parts.norm import NormSpec
 from headrace_workers.model.parts.residual import Normed
 from headrace_workers.model.parts.rope import Rope
+from headrace_workers.model.shard import Shard
 
 _NORM_EPSILON = 1e-6  # whatever the config says of the other norms
 
@@ -39,15 +42,17 @@ class LatentAttentionSpec:
     def heads(self) -> Heads:
         return Heads(self.query_heads, 1, self.rotated_dim + self.latent, self.latent)
 
-    @property
-    def cache(self) -> Latent:
+    def splits(self, size: int) -> bool:
+        return self.query_heads % size == 0
+
+    def cache(self, shard: Shard) -> Latent:
         return Latent(self.heads.padded_dim)
 
     @property
     def description(self) -> str:
         return f"latent attention, {self.query_heads} heads on a latent of {self.latent}"
 
-    def load(self, weights: Weights, prefix: str, context: int) -> "LatentAttention":
+    def load(self, weights: Weights, prefix: str, context: int, shard: Shard) -> "LatentAttention":
         own, heads, latent = f"{prefix}self_attn.", self.query_heads, self.latent
 
         def norm(name: str, size: int) -> Norm:
@@ -59,15 +64,19 @@ class LatentAttentionSpec:
             {own + query_name: len(query_order)},
             self.query_rank or self.width,
             output_order=query_order,
+            cut=Cut(shard.channels((heads, self.plain_dim + self.rotated_dim))),
         )
         downs = {own + "kv_a_proj_with_mqa": self.heads.dim}
         if self.query_rank:
             downs[own + "q_a_proj"] = self.query_rank
         down = Projection(downs, self.width, output_order=self._rotated_first(1, latent))
-        ups = weights.matrix(own + "kv_b_proj", heads * (self.plain_dim + self.value_dim), latent)
-        to_keys, to_values = ups.view(heads, -1, latent).tensor_split([self.plain_dim], dim=1)
+        up_dim = self.plain_dim + self.value_dim
+        up_cut = Cut(shard.channels((heads, up_dim)))
+        ups = weights.matrix(own + "kv_b_proj", heads * up_dim, latent, up_cut)
+        to_keys, to_values = ups.view(-1, up_dim, latent).tensor_split([self.plain_dim], dim=1)
+        output = Projection({own + "o_proj": self.width}, heads * self.value_dim)
         return LatentAttention(
-            self,
+            replace(self, query_heads=shard.heads(heads)),
             down=weights.linear(down),
             latent_norm=norm("kv_a_layernorm", latent),
             query_norm=norm("q_a_layernorm", self.query_rank) if self.query_rank else None,
@@ -75,7 +84,9 @@ class LatentAttentionSpec:
             to_keys=to_keys,
             to_values=to_values,
             rotary=self.rope.rotary(context, weights.device),
-            output=weights.linear(Projection({own + "o_proj": self.width}, heads * self.value_dim)),
+            output=RowParallel.load(
+                weights, output, shard.channels((heads, self.value_dim)), shard
+            ),
         )
 
     def _rotated_first(self, heads: int, plain_dim: int) -> torch.Tensor:
@@ -89,7 +100,7 @@ class LatentAttentionSpec:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    spec: LatentAttentionSpec
+    spec: LatentAttentionSpec  # with this rank's heads
     down: Linear
     latent_norm: Norm
     query_norm: Norm | None
@@ -97,7 +108,7 @@ class LatentAttention:
     to_keys: torch.Tensor  # [heads, plain_dim, latent]
     to_values: torch.Tensor  # [heads, value_dim, latent]
     rotary: Rotary
-    output: Linear
+    output: RowParallel
 
     def mix(self, x: Normed, batch: Batch, cache: LayerCache) -> torch.Tensor:
         spec, heads, rows = self.spec, self.spec.heads, len(x)

@@ -6,8 +6,10 @@ import torch
 
 from headrace_kernels.elementwise.activation import Activation, activate
 from headrace_kernels.elementwise.quantize_rows import QuantizedRows, Rounding, quantize_rows
-from headrace_workers.model.linear import Linear, Projection, Weights
+from headrace_workers.checkpoint.cut import Cut
+from headrace_workers.model.linear import Linear, Projection, RowParallel, Weights
 from headrace_workers.model.parts.residual import Normed, Rows
+from headrace_workers.model.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,22 @@ class MlpSpec:
         ups = f"{name}.gate_proj", f"{name}.up_proj"
         return replace(self, up_names=ups, down_name=f"{name}.down_proj")
 
-    def load(self, weights: Weights, prefix: str) -> "Mlp":
+    def load(self, weights: Weights, prefix: str, shard: Shard) -> "Mlp":
         outputs = self.inner_width * (1 + self.gated) // len(self.up_names)
         ups = {prefix + name: outputs for name in self.up_names}
-        down = {prefix + self.down_name: self.width}
-        scales = f"{prefix}mlp.act.scales"
+        down = Projection({prefix + self.down_name: self.width}, self.inner_width, self.bias)
+        inner = weights.own_inputs(prefix + self.down_name, self.width, self.inner_width, shard)
+        cut = Cut(inner)
+        if self.gated and inner is not None:
+            cut = Cut(torch.cat([inner, self.inner_width + inner]))
+        scales, divisor = f"{prefix}mlp.act.scales", None
+        if weights.has(scales):
+            divisor = Cut(inner).rows(weights.tensor(scales, self.inner_width))
         return Mlp(
             self,
-            up=weights.linear(Projection(ups, self.width, self.bias)),
-            divisor=weights.tensor(scales, self.inner_width) if weights.has(scales) else None,
-            down=weights.linear(Projection(down, self.inner_width, self.bias)),
+            up=weights.linear(Projection(ups, self.width, self.bias, cut=cut)),
+            divisor=divisor,
+            down=RowParallel.load(weights, down, inner, shard),
         )
 
 
@@ -42,7 +50,7 @@ class Mlp:
     spec: MlpSpec
     up: Linear
     divisor: torch.Tensor | None  # AWQ moves scales here from the next layer's weights
-    down: Linear
+    down: RowParallel
 
     def __call__(self, x: Normed, rows: Rows) -> torch.Tensor:
         inner = _Activated(self.up(x, rows.adapters), self.spec)

@@ -160,6 +160,13 @@ MODELS |= {
     f"llama-8b-{form}": ("LlamaForCausalLM", form, LLAMA)
     for form in ("int4", "gptq", "bf16", "q4_k_m")
 }
+LLAMA_70B = LLAMA | {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "num_attention_heads": 64,
+    "intermediate_size": 28672,
+}
+MODELS |= {f"llama-70b-{form}": ("LlamaForCausalLM", form, LLAMA_70B) for form in ("gptq", "fp8")}
 
 # Which kinds of layer repeat, where they are not all full attention.
 LAYER_PATTERNS = {

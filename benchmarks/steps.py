@@ -1,9 +1,13 @@
 """Where a step's time goes on the GPU, by kernel.
 
     python -m benchmarks.steps MODEL [--decodes 1,8,32,128] [--context 640] [--prefills 512,4096]
-        [--prefixes 1,4] [--speculate]
+        [--prefixes 1,4] [--speculate] [--share 2] [--layers 80] [--max-sequences 32]
 
 From sm_90 on kernels overlap, so each is charged the time from the previous one's end to its own.
+
+`--share` times the first rank of so many, alone. That leaves out all communication, so it is an
+upper bound on the speed of the whole. `--layers` repeats the stored layers, each in memory of its
+own, so that a large model of identical layers need not be written in full.
 """
 
 import argparse
@@ -13,13 +17,20 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count
+from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from headrace_workers.checkpoint.folder import FolderCheckpoint
+from headrace_workers.checkpoint.interface import Checkpoint
 from headrace_workers.checkpoint.source import open_checkpoint
+from headrace_workers.checkpoint.store import TensorStore
 from headrace_workers.engine.interface import Engine, EngineOptions, Request
-from headrace_workers.startup.loading import load_engine
+from headrace_workers.model.shard import Shard
+from headrace_workers.startup import loading
+from headrace_workers.startup.planning import read_blueprint
 
 DECODE_STEPS = 16
 SETTLING_STEPS = 32  # in which speculation finds its length
@@ -82,6 +93,32 @@ def drain(engine: Engine) -> None:
         engine.step()
 
 
+def with_layers(folder: Path, layers: int) -> Checkpoint:
+    checkpoint = FolderCheckpoint(folder)
+    stored, tensors = checkpoint.config.size("num_hidden_layers"), {}
+    for name, tensor in checkpoint.tensors.tensors.items():
+        match = re.fullmatch(r"(model\.layers)\.(\d+)\.(.*)", name)
+        if match is None:
+            tensors[name] = tensor
+            continue
+        for index in range(int(match[2]), layers, stored):
+            tensors[f"{match[1]}.{index}.{match[3]}"] = tensor
+    checkpoint.config = checkpoint.config.with_values(num_hidden_layers=layers)
+    checkpoint.tensors = TensorStore(tensors)
+    return checkpoint
+
+
+def load_share(checkpoint: Checkpoint, options: EngineOptions, ranks: int) -> Engine:
+    """The first rank's, which is never smaller than another's."""
+    started_s = time.perf_counter()
+    blueprint = read_blueprint(checkpoint.config, Shard(0, ranks))
+    with mock.patch.object(loading, "read_blueprint", return_value=blueprint):
+        loaded = loading.load_engine(checkpoint, options)
+    seconds, gigabytes = time.perf_counter() - started_s, loaded.weight_bytes / 1e9
+    print(f"Rank 0 of {ranks}: {gigabytes:.2f} GB of weights, ready in {seconds:.0f} s", flush=True)
+    return loaded.engine
+
+
 def numbers(text: str) -> list[int]:
     return [int(number) for number in text.split(",") if number]
 
@@ -94,10 +131,16 @@ def main() -> None:
     parser.add_argument("--prefills", default="512,4096")
     parser.add_argument("--prefixes", default="", help="how many 32 decodes have in common")
     parser.add_argument("--speculate", action="store_true")
+    parser.add_argument("--share", type=int, default=1, help="time one of this many ranks")
+    parser.add_argument("--layers", type=int, help="repeat a folder's layers to this many")
+    parser.add_argument("--max-sequences", type=int, help="fewer make for a shorter warm-up")
     args = parser.parse_args()
-    engine = load_engine(
-        open_checkpoint(args.model), EngineOptions(speculate=args.speculate)
-    ).engine
+    if args.layers:
+        checkpoint = with_layers(Path(args.model), args.layers)
+    else:
+        checkpoint = open_checkpoint(args.model)
+    options = EngineOptions(speculate=args.speculate, max_sequences=args.max_sequences)
+    engine = load_share(checkpoint, options, args.share)
     for clients in numbers(args.decodes):
         decode(engine, clients, args.context)
     for prefixes in numbers(args.prefixes):

@@ -1,6 +1,23 @@
 import pytest
+import torch
 
-from tests.split.ranks import Ranks
+from headrace_kernels import runtime
+from tests.kernels.emulator import EmulatedGpu
+from tests.split.ranks import DEVICE, Ranks
+
+
+@pytest.fixture(scope="package")
+def emulated_gpu(tmp_path_factory):
+    return EmulatedGpu(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def kernel_device(request, monkeypatch):
+    """Where weights are packed and kernels run: the GPU, or else the emulator."""
+    if DEVICE == "cpu":
+        gpu = request.getfixturevalue("emulated_gpu")
+        monkeypatch.setattr(runtime, "gpu_of", lambda tensor: gpu)
+    return torch.device(DEVICE)
 
 
 @pytest.fixture(scope="package")

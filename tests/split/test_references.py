@@ -1,9 +1,4 @@
-"""A split model passes the checks that a whole one does against other tools' logits.
-
-A few checkpoints stand for the rest, unless HEADRACE_TEST_SPLIT_ALL is set.
-"""
-
-import os
+"""A split model passes the checks that a whole one does against other tools' logits."""
 
 import pytest
 
@@ -11,9 +6,10 @@ from headrace_workers.checkpoint.source import open_checkpoint
 from headrace_workers.model.shard import CannotSplit, Shard
 from headrace_workers.startup.planning import read_blueprint
 from tests.engine import test_reference_checkpoints as whole
-from tests.split.ranks import DEVICE, DTYPE
+from tests.split.ranks import DEVICE, DTYPE, some_of
 from tests.support.models import GGUF_REFERENCES, reference_checkpoints
 
+REFERENCES = reference_checkpoints() + GGUF_REFERENCES
 ON_TWO = [
     "gptq-4bit-g32-asym-actorder",
     "gptq-4bit-default-filename",  # its heads part in the middle of a group, and its MLP unevenly
@@ -29,13 +25,6 @@ ON_TWO = [
 ON_FOUR = ["llama3-rope-gqa-tied", "qwen3_5-bf16"]  # four heads on two KV heads, or two key heads
 
 
-def references(representatives):
-    folders = reference_checkpoints() + GGUF_REFERENCES
-    if not os.environ.get("HEADRACE_TEST_SPLIT_ALL"):
-        folders = [folder for folder in folders if folder.name in representatives]
-    return pytest.mark.parametrize("folder", folders, ids=lambda path: path.name)
-
-
 def skip_unless_it_divides(folder, size):
     try:
         read_blueprint(open_checkpoint(str(folder)).config, Shard(0, size))
@@ -48,13 +37,13 @@ def check_logits(folder):
         whole.test_logits_are_within_tolerance(folder, DEVICE, DTYPE, patch)
 
 
-@references(ON_TWO)
+@some_of("folder", REFERENCES, *ON_TWO)
 def test_two_ranks_match(folder, two_ranks):
     skip_unless_it_divides(folder, 2)
     two_ranks.run(check_logits, folder)
 
 
-@references(ON_FOUR)
+@some_of("folder", REFERENCES, *ON_FOUR)
 def test_four_ranks_match(folder, four_ranks):
     skip_unless_it_divides(folder, 4)
     four_ranks.run(check_logits, folder)

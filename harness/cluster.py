@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx
+import psutil
 import redis
 
 from headrace_queue.connection import RedisUnusable, connect
@@ -43,6 +44,16 @@ def wait_for(condition: Callable[[], T], timeout_s: float = 60) -> T:
         if time.monotonic() > deadline_s:
             raise TimeoutError(f"{condition} did not hold within {timeout_s} s")
         time.sleep(0.03)
+
+
+def all_gone(processes: Sequence[psutil.Process]) -> bool:
+    def gone(process: psutil.Process) -> bool:
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(gone, processes))
 
 
 class Process(subprocess.Popen[bytes]):

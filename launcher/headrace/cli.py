@@ -126,7 +126,7 @@ def worker(
     demand: DemandFlags,
     logs: LogFlags,
 ) -> None:
-    """Join a pool, and run one model on one device, or several on demand."""
+    """Join a pool, and run one model on one device or more, or several on demand."""
     with command("worker", logs.log_json, logs.debug):
         context.ensure_object(vllm.Translation).report()
         models = _models(model, model_id, more_models)
@@ -136,7 +136,9 @@ def worker(
 
             offer_models(entries, redis_url, demand, logs)
         else:
-            roles.run_worker(models[0], redis_url, flags)
+            from headrace.ranks import run_worker
+
+            run_worker(models[0], redis_url, flags, logs)
 
 
 @app.command(context_settings=OWN_VARIABLES)

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator
 from importlib.metadata import version
 
+from headrace.devices import divide_devices, rank_devices
 from headrace.options import ModelFlags
 from headrace.private_redis import find_server
 from headrace.roles import engine_options
@@ -39,9 +40,9 @@ def _findings(
     from headrace_workers.startup import diagnosis
     from headrace_workers.startup.hardware import find_hardware
 
-    hardware = find_hardware(options.device, quietly=True)
-    yield from diagnosis.of_machine(hardware)
+    yield from diagnosis.of_machine(find_hardware(rank_devices(flags)[0], quietly=True))
     if model:
-        yield from diagnosis.of_model(
-            open_checkpoint(model, flags.revision), hardware, options, flags.chat_template
-        )
+        checkpoint = open_checkpoint(model, flags.revision)
+        names = rank_devices(divide_devices(model, flags)[0])
+        devices = [find_hardware(name, quietly=True) for name in names]
+        yield from diagnosis.of_model(checkpoint, devices, options, flags.chat_template)

@@ -97,7 +97,10 @@ class ModelFlags:
         Literal["auto", "off"], _flag("Draft tokens ahead when that is faster. No text changes.")
     ] = "auto"
     dtype: Annotated[str | None, _flag("float16, bfloat16, or on a CPU float32.")] = None
-    device: Annotated[str | None, _flag("cpu, cuda or cuda:N. Default: the GPUs, if any.")] = None
+    device: Annotated[
+        str | None,
+        _flag("cpu, cuda, cuda:N, or one for each rank with commas. Default: the GPUs, if any."),
+    ] = None
     max_total_tokens: Annotated[
         int | None,
         _flag("The most prompt and output tokens in a request. Default: what fits.", min=2),
@@ -149,7 +152,21 @@ class ModelFlags:
         int | None,
         _flag("The largest rank of an adapter. Default: of those given, or 16.", min=1, max=512),
     ] = None
-    sharded: Annotated[str, _flag("Only false: one model cannot yet span GPUs.")] = "false"
+    tensor_parallel_size: Annotated[
+        int | None,
+        _flag(
+            "The GPUs that share one copy of the model. Default: the fewest on which it fits.",
+            "--tensor-parallel-size",
+            "-tp",
+            "--num-shard",
+            envvar=["HEADRACE_TENSOR_PARALLEL_SIZE", "HEADRACE_NUM_SHARD"],
+            min=1,
+        ),
+    ] = None
+    sharded: Annotated[
+        Literal["true", "false"] | None,
+        _flag("true splits the model over all GPUs; false never does.", case_sensitive=False),
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How each of our processes is told to stop, and how it says why it failed."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -15,7 +16,7 @@ from typing import NoReturn
 from headrace import logs
 from headrace_gateway.settings import GatewayCannotStart
 from headrace_queue.connection import RedisUnusable
-from headrace_workers.errors import StartupError, describe_failure
+from headrace_workers.errors import RankFailed, StartupError, describe_failure
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,10 @@ REPORT_VARIABLE = "HEADRACE_SUPERVISOR_REPORT"
 
 class CommandFailed(Exception):
     """The message says what failed, what was found and what to do."""
+
+
+_KNOWN_FAILURES = CommandFailed, GatewayCannotStart, RedisUnusable, StartupError, RankFailed
+_PR_SET_PDEATHSIG = 1
 
 
 def on_stop(stop: Callable[[], None]) -> None:
@@ -57,6 +62,27 @@ def on_stop(stop: Callable[[], None]) -> None:
     threading.Thread(target=obey, daemon=True).start()
 
 
+def exit_with_supervisor() -> None:
+    """For a child with nothing to finish. On Linux that works even if it is frozen or stuck."""
+    ask_for_signal = signal_at_parents_death(signal.SIGKILL)
+    if ask_for_signal:
+        ask_for_signal()
+
+    def await_order() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=await_order, daemon=True).start()
+
+
+def signal_at_parents_death(number: int) -> Callable[[], object] | None:
+    """A function by which a process asks for that signal. It is safe between fork and exec."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, number)
+
+
 def on_hangup(reload: Callable[[], None]) -> None:
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, lambda *_: reload())
@@ -82,7 +108,7 @@ def command(role: str, log_json: bool = False, debug: bool = False) -> Iterator[
     except KeyboardInterrupt:
         _leave(130)
     except Exception as error:
-        known = isinstance(error, CommandFailed | GatewayCannotStart | RedisUnusable | StartupError)
+        known = isinstance(error, _KNOWN_FAILURES)
         if log_json and (debug or not known):
             log.exception("Failed.")
         elif debug or not known:

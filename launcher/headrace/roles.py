@@ -14,10 +14,11 @@ from headrace.process import (
     report_started,
 )
 from headrace_gateway.settings import GatewaySettings
-from headrace_queue.preflight import GATEWAY_COMMANDS, WORKER_COMMANDS, check
+from headrace_queue.preflight import GATEWAY_COMMANDS, check
 from headrace_workers.engine.interface import EngineOptions
 
 if TYPE_CHECKING:
+    from headrace_workers.startup.services import WorkerSettings
     from headrace_workers.worker import Worker
 
 WORKER_ID_VARIABLE = "HEADRACE_SUPERVISED_WORKER"
@@ -57,11 +58,6 @@ def adapters_of(flags: ModelFlags) -> list[tuple[str, str]]:
 
 
 def engine_options(flags: ModelFlags) -> EngineOptions:
-    if flags.sharded.lower() != "false":
-        raise CommandFailed(
-            f"--sharded is {flags.sharded}, but one model cannot yet span GPUs. Leave it out: each "
-            "GPU then runs a whole copy, and --quantize int4 makes a copy small."
-        )
     if (
         flags.max_input_tokens
         and flags.max_total_tokens
@@ -104,14 +100,11 @@ def run_gateway(settings: GatewaySettings) -> None:
     server.run()
 
 
-def run_worker(model: str, redis_url: str, flags: WorkerFlags) -> None:
-    options = engine_options(flags)
-    check(redis_url, WORKER_COMMANDS)
+def worker_settings(model: str, redis_url: str, flags: WorkerFlags) -> "WorkerSettings":
     from headrace_workers.startup.services import WorkerSettings
-    from headrace_workers.worker import Worker
 
     name, *aliases = flags.served_model_name or [model]
-    settings = WorkerSettings(
+    return WorkerSettings(
         model,
         redis_url,
         served_name=name,
@@ -126,9 +119,8 @@ def run_worker(model: str, redis_url: str, flags: WorkerFlags) -> None:
         finish_timeout_s=flags.finish_timeout,
         cordon_timeout_s=flags.cordon_timeout,
         worker_id=os.environ.get(WORKER_ID_VARIABLE),
-        engine=options,
+        engine=engine_options(flags),
     )
-    supervise_worker(Worker(settings))
 
 
 def supervise_worker(worker: "Worker") -> None:

@@ -1,4 +1,4 @@
-"""`headrace serve`: Redis, a gateway and a worker for each GPU, under one supervisor."""
+"""`headrace serve`: Redis, a gateway and as many workers as the GPUs hold, under one supervisor."""
 
 import json
 import logging
@@ -9,11 +9,11 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import httpx
 
+from headrace.devices import divide_devices
 from headrace.on_demand.catalog import is_on_demand, read_catalog
 from headrace.options import DemandFlags, GatewayFlags, LogFlags, WorkerFlags, as_environment
 from headrace.private_redis import data_folder, start_redis
@@ -27,11 +27,6 @@ from headrace_queue.preflight import GATEWAY_COMMANDS, WORKER_COMMANDS, check
 log = logging.getLogger(__name__)
 
 _CTRL_C_PATIENCE_S = 2.0
-
-# Asks the driver, which is quick, where importing torch takes seconds.
-_COUNT_GPUS = (
-    "from cuda.bindings import driver as d; d.cuInit(0); print(d.cuDeviceGetCount()[1] or 0)"
-)
 
 
 def serve(
@@ -47,6 +42,8 @@ def serve(
     listen(http.host, http.port).close()
     if http.keys_file:
         read_keys(http.keys_file)
+    # With models on demand, one supervisor shares out all the devices.
+    each_worker = [worker] if is_on_demand(models, demand) else divide_devices(models[0], worker)
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))
@@ -75,16 +72,14 @@ def serve(
                 scratch, lambda: stack.enter_context(data_folder(data_dir, http.port))
             )
             adopt(redis)
-        # With models on demand, one supervisor shares out all the devices.
-        devices = [worker.device] if is_on_demand(models, demand) else worker_devices(worker.device)
         workers = [
             start(
-                f"worker on {device}" if device else "worker",
+                f"worker on {flags.device}" if flags.device else "worker",
                 ["worker", "--", *models],
-                replace(worker, device=device),
+                flags,
                 demand,
             )
-            for device in devices
+            for flags in each_worker
         ]
         gateway = start("gateway", ["gateway", *(f"--model={name}" for name in names)], http)
 
@@ -102,17 +97,6 @@ def serve(
         deadline_s = time.monotonic() + wait_s
         while gateway.running and len(signals) == 1 and time.monotonic() < deadline_s:
             time.sleep(0.05)
-
-
-def worker_devices(wanted: str | None) -> list[str | None]:
-    """With one GPU or none, the worker chooses, and can say why it fell back to the CPU."""
-    if wanted not in (None, "cuda"):
-        return [wanted]
-    answer = subprocess.run(
-        [sys.executable, "-P", "-c", _COUNT_GPUS], capture_output=True, text=True
-    )
-    count = int(answer.stdout) if answer.stdout.strip().isdecimal() else 0
-    return [f"cuda:{index}" for index in range(count)] if count > 1 else [wanted]
 
 
 def _address(http: GatewayFlags) -> str:

@@ -1,18 +1,17 @@
 """Child processes that are restarted when they die, and that never outlive their parent."""
 
-import ctypes
 import logging
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from headrace.process import REPORT_VARIABLE, CommandFailed, started_marker
+from headrace.process import REPORT_VARIABLE, CommandFailed, signal_at_parents_death, started_marker
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +19,6 @@ HEADRACE = [sys.executable, "-P", "-m", "headrace"]  # -P: a folder here must no
 
 _MOST_FAILED_STARTS = 5
 _SETTLED_S = 30.0  # a child that lived this long had started well
-_PR_SET_PDEATHSIG = 1
 
 
 class Child:
@@ -122,16 +120,9 @@ class Child:
             options |= {
                 "stdout": output,
                 "stderr": subprocess.STDOUT,
-                "preexec_fn": _dying_with_parent(),
+                "preexec_fn": signal_at_parents_death(signal.SIGTERM),
             }
         self._process = subprocess.Popen(
             self._command, env=self._environment, stdin=subprocess.PIPE, bufsize=0, **options
         )
         self._started_s, self._restart_s = time.monotonic(), None
-
-
-def _dying_with_parent() -> Callable[[], object] | None:
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -81,10 +81,7 @@ _NEEDLESS_OPTIONS = (
     *("--speculative-config", "--speculative-model", "--num-speculative-tokens"),
 )
 
-_SPLITS_A_MODEL = (
-    *("--tensor-parallel-size", "--pipeline-parallel-size", "--decode-context-parallel-size"),
-    "--nnodes",
-)
+_SPLITS_A_MODEL = ("--pipeline-parallel-size", "--decode-context-parallel-size")
 _PREPARED = (
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
     *("compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4", "mxfp4", "gguf", "None"),
@@ -92,7 +89,7 @@ _PREPARED = (
 # For each flag, the values that change nothing here.
 _NEEDLESS_VALUES = {
     "--quantization": _PREPARED,
-    **dict.fromkeys((*_SPLITS_A_MODEL, "--data-parallel-size"), ("1",)),
+    **dict.fromkeys((*_SPLITS_A_MODEL, "--nnodes", "--data-parallel-size"), ("1",)),
     **dict.fromkeys(("--dtype", "--device"), ("auto",)),
     **dict.fromkeys(("--tokenizer-mode", "--config-format"), ("auto", "hf")),
     "--max-model-len": ("auto", "-1"),
@@ -104,13 +101,11 @@ _NEEDLESS_VALUES = {
     "--max-logprobs": tuple(map(str, range(21))),
 }
 _ADVICE = {
-    **dict.fromkeys(
-        _SPLITS_A_MODEL,
-        "One model cannot yet span GPUs. Leave it out: each GPU then runs a whole copy.",
-    ),
+    **dict.fromkeys(_SPLITS_A_MODEL, "Use --tensor-parallel-size to split a model over GPUs."),
+    "--nnodes": "Start `headrace worker` under torchrun, as docs/several-gpus.md shows.",
     **dict.fromkeys(
         ("--data-parallel-size", "--device-ids"),
-        "Leave it out: each visible GPU runs a copy. CUDA_VISIBLE_DEVICES chooses them.",
+        "Leave it out: serve runs as many copies as the GPUs in CUDA_VISIBLE_DEVICES hold.",
     ),
     **dict.fromkeys(
         ("--tokenizer-mode", "--config-format", "--load-format"),

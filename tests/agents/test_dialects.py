@@ -64,7 +64,9 @@ def chat(gateway, name, **fields):
 def test_the_flags_of_vllm(gateway):
     listed = [(model.id, model.max_model_len) for model in sdk(gateway).models.list()]
     assert listed == [("alias", CONTEXT), ("m", CONTEXT)]
-    assert gateway.process.log.count("no effect here: --dtype auto, --tensor-parallel-size 1,") == 1
+    assert (
+        gateway.process.log.count("no effect here: --dtype auto, --enable-auto-tool-choice,") == 1
+    )
 
 
 def test_a_second_name_works_live_and_in_a_batch(gateway):

@@ -25,7 +25,7 @@ def translated(line, **environment):
         ),
         ("serve M --api-key a b --port 1", "serve M --api-key=a --api-key=b --port 1"),
         ("serve --served-model-name a M", "serve --served-model-name=a M"),
-        ("serve M -tp 1 -q awq_marlin --max-model-len -1 --seed 0 --enforce-eager", "serve M"),
+        ("serve M -pp 1 -q awq_marlin --max-model-len -1 --seed 0 --enforce-eager", "serve M"),
         ("""serve M --allowed-origins '["http://a", "*"]'""", "serve M --cors-origins=http://a,*"),
         (
             "serve --model=M --served-model-name a b",
@@ -52,13 +52,13 @@ def test_a_command_line_is_translated(theirs, ours):
 
 
 def test_all_that_is_refused_is_named_with_what_to_use():
-    translation = translated("serve M -tp 2 --hf-overrides a b --hf-token secret -sc.method mtp")
+    translation = translated("serve M -pp 2 --hf-overrides a b --hf-token secret -sc.method mtp")
     assert (translation.arguments, translation.needless) == (
         ["serve", "M"],
         ["--speculative-config"],
     )
     with pytest.raises(
-        CommandFailed, match=r"(?s)size 2.*whole copy.*config of a copy.*HF_TOKEN"
+        CommandFailed, match=r"(?s)size 2.*--tensor-parallel-size.*config of a copy.*HF_TOKEN"
     ) as refusal:
         translation.report()
     assert "secret" not in str(refusal.value)

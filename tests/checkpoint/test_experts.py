@@ -224,7 +224,7 @@ def test_doctor_plans_a_mixture_from_headers_alone():
     for name in stored:
         stored[name] = replace(stored[name], read=pytest.fail)
     card = Hardware(torch.device("cuda"), "Tesla T4", 75, 15 * 10**9)
-    findings = diagnosis.of_model(checkpoint, card, EngineOptions(), None)
+    findings = diagnosis.of_model(checkpoint, [card], EngineOptions(), None)
     report = "\n".join(" ".join(finding) for finding in findings)
     assert "experts.gate_up_proj 16 x mxfp4, groups of 32: packed fp4 grouped gemm" in report
     assert re.search("1 x attention, .* window 16(.|\n)*Memory fits", report)

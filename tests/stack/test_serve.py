@@ -1,4 +1,3 @@
-import os
 import re
 import signal
 import socket
@@ -11,11 +10,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import psutil
 import pytest
 
-from harness.cluster import Cluster, free_port, wait_for
-from headrace import serve, supervisor
+from harness.cluster import Cluster, all_gone, free_port, wait_for
+from headrace import supervisor
 from headrace.process import CommandFailed
 from tests.pool.support import await_jobs, complete, in_background, open_request, streamed_through
-from tests.support.clients import error_of, headrace
+from tests.support.clients import error_of, headrace, last_words
 from tests.support.models import DENSE, TINY, edited_copy
 
 NAMED = ("--served-model-name", "cheap")
@@ -29,23 +28,6 @@ def cluster():
 
 def descendants(gateway):
     return psutil.Process(gateway.process.pid).children(recursive=True)
-
-
-def all_gone(processes):
-    def gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(gone, processes))
-
-
-def last_words(*arguments, **environment):
-    result = headrace(*arguments, env=os.environ | environment)
-    assert result.returncode == 1
-    assert "Traceback" not in result.stdout
-    return ("\n" + result.stdout).rpartition("\nError: ")[2]
 
 
 def test_children_are_restarted_and_ctrl_c_leaves_none(cluster):
@@ -127,7 +109,9 @@ def test_quick_refusals(tmp_path):
     assert "Cannot reach Redis" in last_words(
         *start, TINY, "--redis-url", f"redis://127.0.0.1:{port}"
     )
-    assert "cannot yet span GPUs" in last_words(*start, TINY, HEADRACE_SHARDED="true")
+    assert "over all the GPUs, and found 0" in last_words(
+        *start, TINY, "--device", "cpu", HEADRACE_SHARDED="true"
+    )
     assert "There is no folder" in last_words(*start, tmp_path / "absent")
     (tmp_path / "model.Q4_K_M.gguf").touch()
     assert "is truncated" in last_words(*start, tmp_path)
@@ -161,15 +145,6 @@ def test_a_torch_that_cannot_import(tmp_path):
     (tmp_path / "torch.py").write_text("raise OSError('[WinError 126] fbgemm.dll')")
     words = last_words("serve", TINY, "-p", free_port(), PYTHONPATH=str(tmp_path))
     assert re.search("torch cannot be imported .*fbgemm.dll.*pip install", words)
-
-
-@pytest.mark.parametrize(
-    ("gpus", "wanted", "devices"),
-    [(3, None, ["cuda:0", "cuda:1", "cuda:2"]), (3, "cuda:1", ["cuda:1"]), (1, None, [None])],
-)
-def test_a_worker_for_each_gpu(gpus, wanted, devices, monkeypatch):
-    monkeypatch.setattr(serve, "_COUNT_GPUS", f"print({gpus})")
-    assert serve.worker_devices(wanted) == devices
 
 
 def test_a_child_that_is_killed_at_every_start_is_given_up(tmp_path, monkeypatch):

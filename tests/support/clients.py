@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from collections import Counter, defaultdict
 
@@ -55,3 +56,10 @@ def headrace(*arguments, **options):
         timeout=120,
         **options,
     )
+
+
+def last_words(*arguments, **environment):
+    result = headrace(*arguments, env=os.environ | environment)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stdout
+    return ("\n" + result.stdout).rpartition("\nError: ")[2]

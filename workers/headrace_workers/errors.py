@@ -28,9 +28,21 @@ class StuckStep(Exception):
     """An engine's step has overrun its deadline."""
 
 
+class RankFailed(Exception):
+    """Another of the worker's ranks has failed. The message names it, and gives its own cause."""
+
+
+class RankSilent(RankFailed):
+    """Its process has ended, or has stopped posting heartbeats."""
+
+
+def is_known(error: BaseException) -> bool:
+    return isinstance(error, StartupError | StuckStep | RankFailed)
+
+
 def describe_failure(error: BaseException) -> str:
     """A known cause in our words; any other in its own, with its root if it was wrapped."""
-    if isinstance(error, StartupError | StuckStep):
+    if is_known(error):
         return str(error)
     root = error
     while root.__cause__:

@@ -1,13 +1,13 @@
 """A worker process's life: start, serve, and leave no job behind on the way out."""
 
-import gc
 import logging
 import math
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from headrace_queue.cards import Card, CardAdapter, new_worker_id
@@ -16,31 +16,17 @@ from headrace_queue.connection import REDIS_ERRORS
 from headrace_queue.messages import Cordon, Drain
 from headrace_queue.worker_link import Attempt, WorkerLink
 from headrace_workers.errors import StuckStep, describe_failure
+from headrace_workers.ranks.member import Member
+from headrace_workers.ranks.watch import TICK_S
 from headrace_workers.service import Service
 from headrace_workers.startup.phases import Phases
-from headrace_workers.startup.services import WorkerSettings, start_service
+from headrace_workers.startup.services import WorkerSettings, lasting_objects, start_service
 
 log = logging.getLogger(__name__)
 
 _LAST_CLAIM_S = 0.5  # after its last job, in which one that is still queued would be claimed
 
 Starter = Callable[[WorkerSettings, Phases, WorkerLink], Service]
-
-
-@contextmanager
-def _lasting_objects() -> Iterator[None]:
-    """Keeps the garbage collector from walking torch and the model again and again.
-
-    That would add seconds to start-up, and afterwards each full collection would stall all streams.
-    """
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.collect(1)
-        gc.freeze()
-        gc.set_threshold(*usual)
 
 
 def _never() -> bool:
@@ -51,11 +37,15 @@ class Worker:
     """The calling thread only watches, so it can act even while the engine's thread is stuck.
 
     When `run` ends, that thread may still be inside a step: leave the process with os._exit.
+    With a `member`, this is rank 0 of several.
     """
 
-    def __init__(self, settings: WorkerSettings, start: Starter = start_service) -> None:
+    def __init__(
+        self, settings: WorkerSettings, start: Starter | None = None, member: Member | None = None
+    ) -> None:
         self.id = settings.worker_id or new_worker_id()
-        self._settings, self._start = settings, start
+        self._settings, self._start = settings, start or partial(start_service, member=member)
+        self._watch = member.watch if member else None
         self.on_ready: Callable[[], None] = lambda: None
         self._phases = Phases()
         self._orders: SimpleQueue[Drain | Cordon | BaseException] = SimpleQueue()
@@ -84,6 +74,9 @@ class Worker:
         self._link.hand_back(attempts, crashed=error is not None)
         if self._service:
             log.info("Handed back %d jobs.", len(attempts))
+        if self._watch:
+            error = self._watch.blame(error) if error else None
+            self._watch.end(error)
         last_card = None
         if error and not self._service:
             last_card = self._card()
@@ -153,18 +146,20 @@ class Worker:
         return False
 
     def _await_order(self, is_over: Callable[[], bool] = _never) -> Drain | Cordon | None:
-        """Raises the failure of any thread."""
+        """Raises the failure of any thread, or of any rank."""
         limit_s, watched, waits = self._settings.step_timeout_s, None, 0
         while not is_over():
             with suppress(Empty):
-                order = self._orders.get(timeout=0.1)
+                order = self._orders.get(timeout=TICK_S)
                 if isinstance(order, BaseException):
                     raise order
                 return order
+            if self._watch:
+                self._watch.tick()
             # Waits are counted, not timed, so a process that was frozen whole is not blamed.
             step = self._service.step_started_s if self._service else None
             watched, waits = step, waits + 1 if step and step == watched else 0
-            if 0.1 * waits > limit_s:
+            if TICK_S * waits > limit_s:
                 raise StuckStep(
                     f"An engine step has run for over {limit_s:g} s. If steps on this device are "
                     "that slow, raise --step-timeout."
@@ -173,8 +168,10 @@ class Worker:
 
     def _serve(self) -> None:
         started_s = time.monotonic()
-        with _lasting_objects():
+        with lasting_objects():
             self._service = self._start(self._settings, self._phases, self._link)
+        if self._watch:
+            self._watch.note_serving()
         self._claimer = Claimer(self._link, self._card, self._service)
         self._spawn(self._claimer.run)
         log.info(

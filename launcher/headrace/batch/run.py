@@ -9,17 +9,17 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 from headrace.batch.progress import Meter, tally
 from headrace.batch.requests import read_requests
 from headrace.batch.results import Results
+from headrace.devices import divide_devices
 from headrace.options import DemandFlags, LogFlags, WorkerFlags, as_environment
 from headrace.private_redis import start_redis
 from headrace.process import CommandFailed
 from headrace.roles import engine_options
-from headrace.serve import worker_devices
 from headrace.supervisor import HEADRACE, Child
 from headrace_gateway.access import DEFAULT
 from headrace_gateway.batching.answering import WINDOW_LINES, answer_lines
@@ -128,7 +128,7 @@ def _run(
 def _private_pool(
     model: str, worker: WorkerFlags, logs: LogFlags
 ) -> Iterator[tuple[str, Child, list[Child]]]:
-    """The queue's URL, its broker, and a worker for each device."""
+    """The queue's URL, its broker, and as many workers as the devices hold."""
     for flag in fields(DemandFlags):  # set for a server, they would have our workers offer more
         os.environ.pop(f"HEADRACE_{flag.name.upper()}", None)
     with ExitStack() as stack:
@@ -136,11 +136,11 @@ def _private_pool(
         broker, url = start_redis(scratch)
         stack.callback(broker.stop, _STOP_S)
         workers: list[Child] = []
-        for device in worker_devices(worker.device):
+        for flags in divide_devices(model, worker):
             child = Child(
-                f"worker on {device}" if device else "worker",
+                f"worker on {flags.device}" if flags.device else "worker",
                 [*HEADRACE, "worker", "--", model],
-                as_environment(logs, replace(worker, device=device)) | {"HEADRACE_REDIS_URL": url},
+                as_environment(logs, flags) | {"HEADRACE_REDIS_URL": url},
                 scratch / str(len(workers)),
             )
             workers.append(child)

@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from headrace.devices import size_given
 from headrace.options import DemandFlags, WorkerFlags, with_flag_groups
 from headrace.process import CommandFailed
 from headrace.roles import adapters_of, engine_options
@@ -61,6 +62,12 @@ def read_catalog(models: list[str], flags: WorkerFlags, demand: DemandFlags) -> 
     for name in names:
         if names.count(name) > 1:
             raise CommandFailed(f"Two models have the name {name}. Give each its own.")
+    for entry in entries if is_on_demand(models, demand) else ():
+        if entry.flags.sharded == "true" or size_given(entry.flags) not in (None, 1):
+            raise CommandFailed(
+                f"{entry.names[0]} is to be split across ranks, but a model on demand runs on one "
+                "device. Run it in a `headrace worker` of its own, on the same Redis."
+            )
     return entries
 
 

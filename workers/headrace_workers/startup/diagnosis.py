@@ -1,7 +1,7 @@
 """What `headrace doctor` reports of a machine and a model. No weights are fetched or loaded."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -16,7 +16,8 @@ from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.startup.hardware import Hardware, nvidia_cards, why_no_cuda
 from headrace_workers.startup.loading import run_test_kernel
 from headrace_workers.startup.memory import gigabytes
-from headrace_workers.startup.planning import make_plan, read_blueprint
+from headrace_workers.startup.planning import read_blueprint
+from headrace_workers.startup.splitting import plan_ranks
 from headrace_workers.text.codec import Codec
 
 Findings = Iterator[tuple[str, str]]
@@ -41,8 +42,12 @@ def of_machine(hardware: Hardware) -> Findings:
 
 
 def of_model(
-    checkpoint: Checkpoint, hardware: Hardware, options: EngineOptions, template: Path | None
+    checkpoint: Checkpoint,
+    devices: Sequence[Hardware],
+    options: EngineOptions,
+    template: Path | None,
 ) -> Findings:
+    """`devices` has one for each rank."""
     config = checkpoint.config
     if checkpoint.makes_embeddings:
         yield (
@@ -62,9 +67,9 @@ def of_model(
     chat = "a chat template" if codec.templates else "no chat template (see --chat-template)"
     yield "Tokenizer", f"{codec.vocabulary.size:,} tokens, and {chat}"
 
-    headers = checkpoint.headers
-    plan = make_plan(checkpoint, headers, blueprint, hardware, options)
-    assumed = "" if headers else " (assumed: .bin files have no header to fetch)"
+    plans = plan_ranks(checkpoint, devices, options)
+    plan, hardware = plans[0], devices[0]
+    assumed = "" if checkpoint.headers else " (assumed: .bin files have no header to fetch)"
     yield "Format", " and ".join(sorted(plan.survey.formats)) + assumed
     for role, layouts in plan.survey.layouts.items():
         for (name, detail, kind), count in layouts.items():
@@ -74,7 +79,12 @@ def of_model(
         yield "Activations", str(plan.eight_bit)
     yield "Images", str(plan.vision)
     limits = plan.memory.limits
-    yield "Memory", f"fits in {plan.dtype}: {plan.memory}"
+    if len(plans) == 1:
+        yield "Memory", f"fits in {plan.dtype}: {plan.memory}"
+    else:
+        yield "Memory", f"fits in {plan.dtype}, split across {len(plans)} ranks"
+        for rank, own in enumerate(plans):
+            yield f"  rank {rank}, {own.hardware.device}", str(own.memory)
     yield "Limits", f"{limits.max_total_tokens:,} tokens a request, {limits.max_sequences} at once"
 
 

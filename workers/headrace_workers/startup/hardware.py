@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,6 +38,20 @@ class Hardware:
         if share is None or not self.is_gpu:
             return self
         return replace(self, free_bytes=min(self.free_bytes, int(share * self.total_bytes)))
+
+    def shared_by(self, ranks: int) -> "Hardware":
+        return replace(
+            self, free_bytes=self.free_bytes // ranks, total_bytes=self.total_bytes // ranks
+        )
+
+
+def least_of(own: Hardware, ranks: Sequence[Hardware]) -> Hardware:
+    """A rank's own device, with the least memory of any. Ranks that plan for that choose alike."""
+    return replace(
+        own,
+        free_bytes=min(other.free_bytes for other in ranks),
+        total_bytes=min(other.total_bytes for other in ranks),
+    )
 
 
 def find_hardware(wanted: str | None, quietly: bool = False) -> Hardware:

@@ -1,11 +1,10 @@
 """From a folder to a warm engine. Whatever is cheap to check is checked first."""
 
-import hashlib
-import json
 import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,13 +16,24 @@ from headrace_workers.engine.adapter_slots import DeviceSlots
 from headrace_workers.engine.arrangement import StepShape
 from headrace_workers.engine.core import BatchingEngine
 from headrace_workers.engine.graphs import Graphs, graph_shapes
-from headrace_workers.engine.interface import Engine, EngineOptions, Limits, LoadedEngine, Request
+from headrace_workers.engine.interface import (
+    AdapterSlots,
+    EngineOptions,
+    Limits,
+    LoadedEngine,
+    Request,
+)
 from headrace_workers.engine.longrope import LongropeEngine
+from headrace_workers.engine.plan import Runner
 from headrace_workers.engine.runner import ModelRunner
 from headrace_workers.errors import StartupError
 from headrace_workers.images.interface import NoImages, PlacedImage
 from headrace_workers.model.interface import Model, VisionTower
+from headrace_workers.model.shard import WHOLE
 from headrace_workers.model.weights import Loader
+from headrace_workers.ranks.group import Ranks
+from headrace_workers.ranks.mirror import LeadingRunner, LeadingSlots, follow_steps
+from headrace_workers.startup.agreement import agree_on_plan
 from headrace_workers.startup.hardware import Hardware, find_hardware
 from headrace_workers.startup.memory import gigabytes
 from headrace_workers.startup.phases import Phases
@@ -36,11 +46,48 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class LoadedRank:
+    """One process's share of a model, warm. Without other ranks, that is all of it."""
+
+    plan: StartupPlan
+    runner: ModelRunner
+    slots: DeviceSlots | None
+    devices: list[str]  # of all the ranks, in words
+    weight_bytes: int  # of all the ranks
+
+
 def load_engine(
-    checkpoint: Checkpoint, options: EngineOptions, phases: Phases | None = None
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    phases: Phases | None = None,
+    ranks: Ranks | None = None,
 ) -> LoadedEngine:
-    phases = phases or Phases()
-    plan = _plan(checkpoint, options, phases)
+    """With `ranks`, this is rank 0, and the others call `load_rank` meanwhile."""
+    loaded = load_rank(checkpoint, options, phases or Phases(), ranks)
+    plan, memory = loaded.plan, loaded.plan.memory
+    runner: Runner = loaded.runner
+    slots: AdapterSlots | None = loaded.slots
+    if ranks:
+        runner = LeadingRunner(runner, ranks.steps)
+        slots = LeadingSlots(slots, ranks.adapters) if slots else None
+    engine = LongropeEngine if memory.limits.long_from else BatchingEngine
+    return LoadedEngine(
+        engine(runner, memory.limits, memory.layout, memory.cache_blocks),
+        ", ".join(loaded.devices),
+        str(plan.dtype).removeprefix("torch."),
+        loaded.weight_bytes,
+        plan.fingerprint,
+        plan.vision.processor if isinstance(plan.vision, TowerPlan) else plan.vision,
+        slots,
+        options.adapters,
+    )
+
+
+def load_rank(
+    checkpoint: Checkpoint, options: EngineOptions, phases: Phases, ranks: Ranks | None
+) -> LoadedRank:
+    plan = _plan(checkpoint, options, phases, ranks)
     hardware, memory = plan.hardware, plan.memory
     room = plan.adapter_room
     slots = DeviceSlots(room, hardware.device, plan.dtype) if room else None
@@ -68,19 +115,21 @@ def load_engine(
                 "The weights take %s (%s at the peak).", gigabytes(weight_bytes), gigabytes(peak)
             )
             torch.cuda.empty_cache()
-        engine = _warm_engine(plan, model, tower, phases)
-    device = f"{hardware.device} ({hardware.name})" if hardware.is_gpu else "cpu"
-    dtype = str(plan.dtype).removeprefix("torch.")
-    images = plan.vision.processor if isinstance(plan.vision, TowerPlan) else plan.vision
-    return LoadedEngine(
-        engine, device, dtype, weight_bytes, _fingerprint(plan), images, slots, options.adapters
-    )
+        devices = [f"{hardware.device} ({hardware.name})" if hardware.is_gpu else "cpu"]
+        if ranks:
+            with phases("other ranks"):
+                devices = ranks.steps.gather(devices[0])
+                weight_bytes = sum(ranks.steps.gather(weight_bytes))
+        runner = _warm_runner(plan, model, tower, phases, ranks)
+    return LoadedRank(plan, runner, slots, devices, weight_bytes)
 
 
-def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> StartupPlan:
+def _plan(
+    checkpoint: Checkpoint, options: EngineOptions, phases: Phases, ranks: Ranks | None
+) -> StartupPlan:
     with phases("architecture"):
-        blueprint = read_blueprint(checkpoint.config)
-        hardware = find_hardware(options.device)
+        blueprint = read_blueprint(checkpoint.config, ranks.shard if ranks else WHOLE)
+        hardware = ranks.hardware if ranks else find_hardware(options.device)
     if checkpoint.needs_download:
         with phases("download"):
             checkpoint.fetch_weights()
@@ -88,12 +137,19 @@ def _plan(checkpoint: Checkpoint, options: EngineOptions, phases: Phases) -> Sta
         tensors = checkpoint.tensors
     with phases("memory plan"):
         plan = make_plan(checkpoint, tensors, blueprint, hardware, options)
+        if ranks:
+            drafting = ranks.steps.gather(bool(plan.blueprint.draft_head))
+            if plan.blueprint.draft_head and not all(drafting):
+                log.warning("Drafting by lookup alone, as rank %d must.", drafting.index(False))
+                plain = replace(blueprint, with_draft_head=None)
+                plan = make_plan(checkpoint, tensors, plain, hardware, options)
+            plan = agree_on_plan(plan, ranks.steps)
     log.info("Running on %s in %s, with %s.", plan.hardware.name, plan.dtype, blueprint.runs_on)
     if str(plan.eight_bit):
         log.info("Activations are %s.", plan.eight_bit)
     if plan.vision != NoImages():
         log.info("Images: %s.", plan.vision)
-    log.info("Memory: %s.", plan.memory)
+    log.info("Memory%s: %s.", " of rank 0" if ranks else "", plan.memory)
     return plan
 
 
@@ -125,11 +181,13 @@ def run_test_kernel(hardware: Hardware) -> None:
         )
 
 
-def _warm_engine(
-    plan: StartupPlan, model: Model, tower: VisionTower | None, phases: Phases
-) -> Engine:
+def _warm_runner(
+    plan: StartupPlan, model: Model, tower: VisionTower | None, phases: Phases, ranks: Ranks | None
+) -> ModelRunner:
+    """Ranks have equal limits, so they capture the same graphs in the same order."""
     limits, layout, blocks = plan.memory.limits, plan.memory.layout, plan.memory.cache_blocks
-    shapes = graph_shapes(limits) if plan.hardware.is_gpu and plan.blueprint.replayable else []
+    replayable = plan.blueprint.replayable and (ranks is None or ranks.capturable)
+    shapes = graph_shapes(limits) if plan.hardware.is_gpu and replayable else []
     with phases("warm-up", total=len(shapes)) as advance:
         dtype = plan.memory.cache_dtype
         pool_shape = (layout.planes, blocks, layout.slice_bytes // dtype.itemsize)
@@ -141,18 +199,30 @@ def _warm_engine(
             runner.capture(shape)
             advance(1)
 
-        # On a GPU, the largest step proves the memory plan. Its engine is thrown away after.
-        trial = BatchingEngine(runner, limits, layout, blocks)
-        for request in trial_requests(limits, limits.step_tokens if plan.hardware.is_gpu else 4):
+        if ranks is None:
+            _run_trial(plan, runner)
+        elif ranks.shard.rank:
+            follow_steps(runner, ranks.steps)
+        else:
+            leading = LeadingRunner(runner, ranks.steps)
+            with ranks.watch.deadline("The first step"):
+                _run_trial(plan, leading)
+                leading.dismiss()
+    return runner
+
+
+def _run_trial(plan: StartupPlan, runner: Runner) -> None:
+    """On a GPU, the largest step proves the memory plan. Its engine is thrown away after."""
+    limits = plan.memory.limits
+    trial = BatchingEngine(runner, limits, plan.memory.layout, plan.memory.cache_blocks)
+    for request in trial_requests(limits, limits.step_tokens if plan.hardware.is_gpu else 4):
+        trial.add(request)
+    if isinstance(plan.vision, TowerPlan) and plan.hardware.is_gpu:
+        for request in image_trial(plan.vision.processor, limits):
             trial.add(request)
-        if isinstance(plan.vision, TowerPlan) and plan.hardware.is_gpu:
-            for request in image_trial(plan.vision.processor, limits):
-                trial.add(request)
-        while trial.busy:
-            if any(output.finish == "error" for output in trial.step()):
-                raise _not_finite(plan)
-    engine = LongropeEngine if limits.long_from else BatchingEngine
-    return engine(runner, limits, layout, blocks)
+    while trial.busy:
+        if any(output.finish == "error" for output in trial.step()):
+            raise _not_finite(plan)
 
 
 def trial_requests(limits: Limits, tokens: int) -> Iterator[Request]:
@@ -198,11 +268,3 @@ def _explaining_memory(plan: StartupPlan) -> Iterator[None]:
             f"{first_sentences}. If another process shares the card, try --cache-tokens {half} "
             f"--max-total-tokens {min(half, plan.memory.limits.max_total_tokens)}."
         ) from error
-
-
-def _fingerprint(plan: StartupPlan) -> str:
-    deciding = [plan.checkpoint.config.values, plan.mode and plan.mode.name]
-    if plan.memory.cache_dtype != plan.dtype:  # only then, so that older workers' still match
-        deciding.append("fp8 cache")
-    settings = json.dumps(deciding, sort_keys=True).encode()
-    return hashlib.sha256(settings + plan.checkpoint.tensors.fingerprint()).hexdigest()[:16]

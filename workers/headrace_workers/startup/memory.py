@@ -1,7 +1,7 @@
 """Dividing a device's free memory between weights, scratch and the cache."""
 
 from bisect import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,6 +49,17 @@ class MemoryPlan:
     @property
     def fits(self) -> bool:
         return self.weight_bytes + self.scratch_bytes + self.cache_bytes <= self.free_bytes
+
+    def within(self, ranks: Sequence["MemoryPlan"]) -> "MemoryPlan":
+        """With no more blocks and no longer a context than any of the ranks has."""
+        blocks = min(other.cache_blocks for other in ranks)
+        context = min(other.limits.max_total_tokens for other in ranks)
+        return replace(
+            self,
+            limits=replace(self.limits, max_total_tokens=context),
+            cache_blocks=blocks,
+            cache_bytes=blocks * self.layout.block_bytes,
+        )
 
     def __str__(self) -> str:
         total = self.weight_bytes + self.cache_bytes + self.scratch_bytes
@@ -165,4 +176,6 @@ def require_fit(
             break
     else:
         advice = "No setting fits: free some memory, or use a smaller model or a larger device."
+        if hardware.is_gpu:
+            advice += " --tensor-parallel-size splits a model over several."
     raise StartupError(f"Out of memory on {hardware.name}: it needs {plan}. {advice}")

@@ -1,8 +1,11 @@
 """All that can be decided about a model without reading its weights."""
 
+import hashlib
+import json
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -62,6 +65,15 @@ class StartupPlan:
     eight_bit: EightBit
     vision: TowerPlan | NoImages
     adapter_room: AdapterRoom | None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for workers that can finish each other's jobs, whatever their numbers of ranks."""
+        deciding = [self.checkpoint.config.values, self.mode and self.mode.name]
+        if self.memory.cache_dtype != self.dtype:  # only then, so that older workers' still match
+            deciding.append("fp8 cache")
+        settings = json.dumps(deciding, sort_keys=True).encode()
+        return hashlib.sha256(settings + self.checkpoint.tensors.fingerprint()).hexdigest()[:16]
 
 
 def read_blueprint(config: Config, shard: Shard = WHOLE) -> Blueprint:

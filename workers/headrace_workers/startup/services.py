@@ -1,10 +1,12 @@
 """From a worker's settings to a service that is ready for jobs."""
 
+import gc
 import importlib
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from headrace_workers.checkpoint.source import open_checkpoint
 from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.errors import StartupError
 from headrace_workers.generation import GenerationService
+from headrace_workers.ranks.member import Member
 from headrace_workers.service import Service
 from headrace_workers.startup.phases import Phases
 from headrace_workers.text.codec import Codec
@@ -42,7 +45,9 @@ class WorkerSettings:
     engine: EngineOptions = field(default_factory=EngineOptions)
 
 
-def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) -> Service:
+def start_service(
+    settings: WorkerSettings, phases: Phases, link: WorkerLink, member: Member | None = None
+) -> Service:
     with phases("config"):
         checkpoint = open_checkpoint(settings.model, settings.revision)
         checkpoint.config  # noqa: B018 - refuses a config that cannot be read
@@ -50,6 +55,11 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
             checkpoint.weight_names()
 
     if isinstance(checkpoint, FolderCheckpoint) and checkpoint.makes_embeddings:
+        if member:
+            raise StartupError(
+                f"{settings.model} generates no text, and only models that do can be split across "
+                "ranks. Run it as a worker of one."
+            )
         if settings.engine.adapters:
             raise StartupError(
                 f"{settings.model} generates no text, and only models that do can take --lora. "
@@ -86,8 +96,29 @@ def start_service(settings: WorkerSettings, phases: Phases, link: WorkerLink) ->
         codec.isolate()
     with phases("import torch"):
         import_torch()
+        from headrace_workers.ranks.group import join
         from headrace_workers.startup.loading import load_engine
-    return GenerationService(load_engine(checkpoint, settings.engine, phases), codec, link)
+    ranks = None
+    if member:
+        with phases("rendezvous"):
+            ranks = join(member, settings.engine.device)
+    return GenerationService(load_engine(checkpoint, settings.engine, phases, ranks), codec, link)
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """Keeps the garbage collector from walking torch and the model again and again.
+
+    That would add seconds to start-up, and afterwards each full collection would stall all streams.
+    """
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.collect(1)
+        gc.freeze()
+        gc.set_threshold(*usual)
 
 
 def import_torch() -> None:

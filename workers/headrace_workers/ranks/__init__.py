@@ -1,0 +1,1 @@
+"""The processes of a worker whose model is split. Rank 0 leads, and the others follow."""

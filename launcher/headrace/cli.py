@@ -84,7 +84,7 @@ def serve(
     demand: DemandFlags,
     logs: LogFlags,
 ) -> None:
-    """Run a gateway, a worker for each GPU (or one on the CPU), and Redis.
+    """Run a gateway, as many workers as the GPUs hold (or one on the CPU), and Redis.
 
     It takes the usual flags of `vllm serve` too.
     """

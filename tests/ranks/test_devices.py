@@ -15,7 +15,9 @@ from headrace_workers.engine.interface import EngineOptions
 from headrace_workers.startup.hardware import Hardware
 from headrace_workers.startup.splitting import fewest_ranks, plan_ranks
 from tests.support.clients import headrace
-from tests.support.models import DENSE
+from tests.support.models import CHECKPOINTS, DENSE
+
+TWO_KV_HEADS = CHECKPOINTS / "gptq-4bit-g128-sym"
 
 
 def divided(flags, gpus, monkeypatch):
@@ -69,7 +71,7 @@ def cards(*free_bytes):
 
 
 def test_a_model_takes_the_fewest_cards_on_which_it_fits():
-    checkpoint, options = FolderCheckpoint(DENSE), EngineOptions(cache_tokens=20_000_000)
+    checkpoint, options = FolderCheckpoint(TWO_KV_HEADS), EngineOptions(cache_tokens=20_000_000)
     [whole] = plan_ranks(checkpoint, cards(10**12), options)
     needed = whole.memory.weight_bytes + whole.memory.scratch_bytes + whole.memory.cache_bytes
     options = replace(options, max_sequences=256, step_tokens=8192)  # as on that large card

@@ -10,7 +10,7 @@ from tests.adapters.support import write_adapter
 from tests.images.support import image_part, picture, saved, seeing_qwen, text_part
 from tests.pool.support import await_jobs, streamed_through
 from tests.ranks.support import NAMED, greedy_answer, ranks_under, reference
-from tests.support.clients import user
+from tests.support.clients import error_of, user
 from tests.support.models import HYBRID
 
 STEP_TIMEOUT_S = 5
@@ -84,7 +84,7 @@ def test_an_adapter_is_added_and_removed(pool):
     base = logprobs(chat(gateway, "cheap"))
 
     def add(base, path):
-        order = {"name": f"{base}-tuned", "base": base, "path": str(path)}
+        order = {"name": f"{base}-tuned", "model": base, "path": str(path)}
         return gateway.http.post("/admin/adapters", json=order)
 
     assert "absent" in error_of(add("cheap", cluster.folder / "absent"), 400)["message"]

@@ -8,6 +8,9 @@ import torch.distributed as dist
 from headrace_kernels.runtime import ceil_div
 from headrace_workers.errors import StartupError
 
+# Newer releases of torch rename it, and warn of the old name.
+_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class CannotSplit(StartupError):
     """So many ranks cannot share the model's heads. The message lists the sizes that can."""
@@ -76,7 +79,7 @@ class Shard:
         if self.group is None:
             return x if self.size == 1 else x.repeat(1, self.size)
         gathered = x.new_empty(self.size * len(x), x.shape[1])
-        dist.all_gather_into_tensor(gathered, x.contiguous(), group=self.group)
+        _gather_into(gathered, x.contiguous(), group=self.group)
         return gathered.view(self.size, *x.shape).transpose(0, 1).flatten(1)
 
 

@@ -41,16 +41,11 @@ class Ranks:
         """Returns what `check` does, which must be equal on every rank, as all logits must be."""
         if not self._processes:
             self._start()
-        for pipe in self._pipes:
-            pipe.send((check, args))
-        results = {}
-        while len(results) < self._size:
-            for pipe in wait([pipe for pipe in self._pipes if pipe not in results]):
-                failure, results[pipe] = pipe.recv()
-                if failure:
-                    self.stop()  # the others may be waiting in a collective
-                    pytest.fail(failure, pytrace=False)
-        (result, digests), *others = results.values()
+        try:
+            (result, digests), *others = self._results(check, args)
+        except BaseException:
+            self.stop()  # the other ranks may be waiting in a collective
+            raise
         assert digests, "the check ran no split model"
         assert others == [(result, digests)] * len(others)
         return result
@@ -60,6 +55,17 @@ class Ranks:
             process.kill()
             process.join()
         self._processes, self._pipes = [], []
+
+    def _results(self, check, args):
+        for pipe in self._pipes:
+            pipe.send((check, args))
+        results = {}
+        while len(results) < self._size:
+            for pipe in wait([pipe for pipe in self._pipes if pipe not in results]):
+                failure, results[pipe] = pipe.recv()
+                if failure:
+                    pytest.fail(failure, pytrace=False)
+        return results.values()
 
     def _start(self):
         context = multiprocessing.get_context("spawn")

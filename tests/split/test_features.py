@@ -46,9 +46,14 @@ def test_adapters_give_peft_s_logits(base, two_ranks):
     two_ranks.run(check, base, DEVICE, DTYPE)
 
 
+def check_merged_adapter(tmp_path):
+    own = tmp_path / str(dist.get_rank())
+    own.mkdir()
+    adapters.test_one_for_a_text_model_fits_the_multimodal_checkpoint_of_a_hybrid(DEVICE, own)
+
+
 def test_an_adapter_on_every_layer_of_a_hybrid_does_what_merging_it_would(two_ranks, tmp_path):
-    check = adapters.test_one_for_a_text_model_fits_the_multimodal_checkpoint_of_a_hybrid
-    two_ranks.run(check, DEVICE, tmp_path)
+    two_ranks.run(check_merged_adapter, tmp_path)
 
 
 def logprobs(folder, options):

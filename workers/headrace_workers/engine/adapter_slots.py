@@ -48,7 +48,5 @@ class DeviceSlots:
         with torch.cuda.stream(torch.cuda.Stream(device)) if self._like.is_cuda else nullcontext():
             for projection, stack in self._stacks:
                 pairs = [read(name) if name in stored else None for name in projection.layers]
-                if pairs[0] and projection.output_order is not None:
-                    pairs[0] = pairs[0][0], pairs[0][1][projection.output_order]
                 stack.write(slot, pairs)
         return Adapter(slot, digest.hexdigest()[:16], secrets.token_bytes(16))

@@ -59,7 +59,7 @@ def join(member: Member, device: str | None) -> Ranks:
         torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
     backend = _choose_backend(steps.gather(hardware), identities)
     shard = Shard(member.rank, member.size, _new_group(backend))
-    with member.watch.deadline(f"The first collective over {backend}"):
+    with member.watch.deadline(f"the first collective over {backend}"):
         _exercise(shard, hardware.device)
     log.info("Joined %d ranks over %s.", member.size, backend)
 

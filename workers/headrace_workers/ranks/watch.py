@@ -42,6 +42,7 @@ _LEAST_START_TIMEOUT_S = 60.0  # importing torch alone can outlast a short step 
 class _Heartbeat(Struct):
     number: int = 0
     busy_in: str | None = None  # where its engine's thread is, unless that waits for other ranks
+    task: tuple[str, int] | None = None  # any that has a deadline, with its serial number
 
 
 class _Failure(Struct):
@@ -77,8 +78,10 @@ class Watch:
         self._silent_s = dict.fromkeys([0] if rank else range(1, size), 0.0)
         self._own_failure: _Failure | None = None
         self._first_failure: _Failure | None = None
-        self._task: str | None = None
-        self._task_s = 0.0
+        self._own_task: tuple[str, int] | None = None
+        self._serials = count()
+        self._has_ended = False
+        self._task_s: dict[tuple[int, tuple[str, int]], float] = {}  # by rank and task
 
     @property
     def has_started(self) -> bool:
@@ -93,13 +96,17 @@ class Watch:
         self._timeout_s = self._step_timeout_s
 
     @contextmanager
-    def deadline(self, task: str) -> Iterator[None]:
-        """For a part of start-up that would never end if the ranks' collectives did not."""
-        self._task_s, self._task = 0.0, task
+    def deadline(self, task: str) -> Iterator[Callable[[], None]]:
+        """Rank 0 gives this part of start-up a step's time, from each call of what is yielded."""
+
+        def renew() -> None:
+            self._own_task = task, next(self._serials)
+
+        renew()
         try:
-            yield
+            yield renew
         finally:
-            self._task = None
+            self._own_task = None
 
     def report(self, error: BaseException) -> None:
         """Posts a follower's failure. It must then stay, or its exit would look like the cause."""
@@ -109,26 +116,29 @@ class Watch:
     def tick(self) -> None:
         """Raises if the worker cannot go on."""
         self._require_alive(self._timeout_s)
-        if self._rank == 0 and self._first_failure:
+        if self._rank:
+            return
+        if self._first_failure:
             raise RankFailed(self._first_failure.words)
-        self._task_s += TICK_S
-        task = self._task
-        if task and self._task_s > self._timeout_s:
-            raise StuckStep(
-                f"{task} has run for over {self._timeout_s:g} s. To see what NCCL does meanwhile, "
-                "set NCCL_DEBUG=INFO. If it is only slow, raise --step-timeout."
-            )
+        tasks = [(rank, each.task) for rank, each in enumerate(self._heartbeats) if each.task]
+        self._task_s = {task: self._task_s.get(task, 0.0) + TICK_S for task in tasks}
+        for (rank, (task, _)), spent_s in self._task_s.items():
+            if spent_s > self._timeout_s:
+                raise StuckStep(
+                    f"Rank {rank} has spent over {self._timeout_s:g} s on {task}. If that is only "
+                    "slow, raise --step-timeout."
+                )
 
     def blame(self, error: BaseException) -> BaseException:
         """The cause behind an error of rank 0, which may be no more than another rank's echo."""
-        if isinstance(error, RankSilent):
+        if isinstance(error, RankSilent | StartupError):
             return error
         try:
             self._call_roll()
         except RankFailed as death:
             return death
         failure = self._first_failure
-        if failure and not isinstance(error, StartupError):  # a refusal is never an echo
+        if failure:
             if failure.trace:
                 log.error("Rank %d: %s", failure.rank, failure.trace.rstrip())
             return RankFailed(f"Rank {failure.rank} failed. {failure.words}")
@@ -139,7 +149,8 @@ class Watch:
         return error
 
     def end(self, cause: BaseException | None) -> None:
-        """Rank 0 tells the others to exit."""
+        """Stops the heartbeat, and tells the other ranks to exit."""
+        self._has_ended = True
         if self._store is not None:
             ending = _Ending(describe_failure(cause) if cause else None)
             with suppress(RuntimeError):  # torchrun's store may be gone, as they will find too
@@ -147,6 +158,7 @@ class Watch:
 
     def _call_roll(self) -> None:
         """Returns when each rank that has joined has shown that it outlived the failure."""
+        # The next two heartbeats may have been posted before it, and not yet counted.
         awaited = {rank: self._counted[rank] + 3 for rank in self._silent_s if self._counted[rank]}
         self._require_alive(self._timeout_s)
         while any(self._counted[rank] < number for rank, number in awaited.items()):
@@ -178,10 +190,12 @@ class Watch:
                 store.compare_set(key, "", _encode(_Heartbeat()))
             for key in ("failure", "ending"):
                 store.compare_set(key, "", "null")
-            for number in count(1):
+            numbers = count(1)
+            while not self._has_ended:
                 if self._own_failure:  # only the first is kept
                     store.compare_set("failure", "null", _encode(self._own_failure))
-                store.set(keys[self._rank], _encode(_Heartbeat(number, _busy_in(engine_thread))))
+                heartbeat = _Heartbeat(next(numbers), _busy_in(engine_thread), self._own_task)
+                store.set(keys[self._rank], _encode(heartbeat))
                 failure, ending, *heartbeats = store.multi_get(["failure", "ending", *keys])
                 self._first_failure = json.decode(failure, type=_Failure | None)
                 self.ending = json.decode(ending, type=_Ending | None)

@@ -2,8 +2,8 @@
 
 import logging
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -94,7 +94,15 @@ def load_rank(
     with phases("test kernel"):
         run_test_kernel(hardware)
     with _explaining_memory(plan):
-        with phases("weights", total=plan.survey.linear_values) as advance:
+        with (
+            phases("weights", total=plan.survey.linear_values) as show,
+            _deadline(ranks, "loading one layer") as renew,
+        ):
+
+            def advance(values: int) -> None:
+                show(values)
+                renew()
+
             loader = Loader(
                 plan.checkpoint,
                 plan.blueprint.naming,
@@ -153,6 +161,11 @@ def _plan(
     return plan
 
 
+def _deadline(ranks: Ranks | None, task: str) -> AbstractContextManager[Callable[[], None]]:
+    """A rank that hung at start would keep the others, and their GPUs, waiting for ever."""
+    return ranks.watch.deadline(task) if ranks else nullcontext(lambda: None)
+
+
 def _load_tower(plan: StartupPlan, phases: Phases) -> VisionTower | None:
     if not isinstance(plan.vision, TowerPlan):
         return None
@@ -186,17 +199,18 @@ def _warm_runner(
 ) -> ModelRunner:
     """Ranks have equal limits, so they capture the same graphs in the same order."""
     limits, layout, blocks = plan.memory.limits, plan.memory.layout, plan.memory.cache_blocks
-    replayable = plan.blueprint.replayable and (ranks is None or ranks.capturable)
-    shapes = graph_shapes(limits) if plan.hardware.is_gpu and replayable else []
+    shapes = graph_shapes(limits) if plan.hardware.is_gpu and plan.blueprint.replayable else []
+    captures = bool(shapes) and (ranks is None or ranks.capturable)
     with phases("warm-up", total=len(shapes)) as advance:
         dtype = plan.memory.cache_dtype
         pool_shape = (layout.planes, blocks, layout.slice_bytes // dtype.itemsize)
         pool = torch.empty(pool_shape, dtype=dtype, device=plan.hardware.device)
-        runner = ModelRunner(model, layout, pool, limits, Graphs() if shapes else None, tower)
+        runner = ModelRunner(model, layout, pool, limits, Graphs() if captures else None, tower)
         if shapes:
             runner.compile_for([StepShape(limits.step_tokens, 1, has_prefill=True), *shapes])
         for shape in reversed(shapes):  # the largest first, so that the rest reuse its memory
-            runner.capture(shape)
+            with _deadline(ranks, "capturing a graph"):
+                runner.capture(shape)
             advance(1)
 
         if ranks is None:
@@ -205,7 +219,7 @@ def _warm_runner(
             follow_steps(runner, ranks.steps)
         else:
             leading = LeadingRunner(runner, ranks.steps)
-            with ranks.watch.deadline("The first step"):
+            with _deadline(ranks, "the first step"):
                 _run_trial(plan, leading)
                 leading.dismiss()
     return runner

@@ -33,8 +33,8 @@ def some_of(parameter, cases, *representatives):
 
 
 class Ranks:
-    def __init__(self, size, tmp_path_factory, backend="gloo"):
-        self._size, self._tmp_path_factory, self._backend = size, tmp_path_factory, backend
+    def __init__(self, size, tmp_path_factory):
+        self._size, self._tmp_path_factory = size, tmp_path_factory
         self._processes, self._pipes = [], []
 
     def run(self, check, *args):
@@ -72,18 +72,17 @@ class Ranks:
         rendezvous = self._tmp_path_factory.mktemp("ranks") / "rendezvous"
         for rank in range(self._size):
             ours, theirs = context.Pipe()
-            args = self._backend, rank, self._size, rendezvous, theirs
-            process = context.Process(target=_serve, args=args)
+            process = context.Process(target=_serve, args=(rank, self._size, rendezvous, theirs))
             process.start()
             theirs.close()
             self._processes.append(process)
             self._pipes.append(ours)
 
 
-def _serve(backend, rank, size, rendezvous, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+def _serve(rank, size, rendezvous, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
-        backend, rendezvous.as_uri(), timedelta(minutes=3), world_size=size, rank=rank
+        "gloo", rendezvous.as_uri(), timedelta(minutes=3), world_size=size, rank=rank
     )
     shard = Shard(rank, size, dist.group.WORLD)
     while True:
@@ -91,20 +90,20 @@ def _serve(backend, rank, size, rendezvous, pipe):
         try:
             # The clock would have each rank choose other drafts.
             with pytest.MonkeyPatch.context() as patch, drafting():
-                _split_every_model(patch, shard, replayable=backend == "nccl")
+                _split_every_model(patch, shard)
                 digests = _record_logits(patch)
                 pipe.send((None, (check(*args), digests)))
         except (Exception, pytest.fail.Exception):
             pipe.send((f"On rank {rank}:\n{traceback.format_exc()}", None))
 
 
-def _split_every_model(patch, shard, replayable):
-    """The engine is not told, so it runs as it does alone."""
+def _split_every_model(patch, shard):
+    """The engine is not told, so it runs as it does alone. gloo's calls cannot be captured."""
     for_shard = decoder.blueprint
 
     def hidden(blueprint):
         with_head = blueprint.with_draft_head and hidden(blueprint.with_draft_head)
-        return replace(blueprint, shard=WHOLE, replayable=replayable, with_draft_head=with_head)
+        return replace(blueprint, shard=WHOLE, replayable=False, with_draft_head=with_head)
 
     patch.setattr(decoder, "blueprint", lambda spec, _: hidden(for_shard(spec, shard)))
 

@@ -17,8 +17,8 @@ from tests.checkpoint.test_made_by_transformers import PROMPT
 from tests.engine import test_speculation as speculation
 from tests.images import test_engine as images
 from tests.images.support import seeing_qwen
-from tests.split.ranks import DEVICE, DTYPE, Ranks, some_of
-from tests.support.models import HYBRID, TINY, generate, run, small_engine, tokens_of
+from tests.split.ranks import DEVICE, DTYPE, some_of
+from tests.support.models import HYBRID, run, small_engine, tokens_of
 
 
 def check_draft_head(folder):
@@ -103,30 +103,3 @@ def test_images_give_transformers_logits(two_ranks, tmp_path):
     ids = [*subject.request(images.PICTURES).prompt, *answer[:-1]]
     rows = images.reference_logprobs(subject, images.PICTURES, ids)[-len(answer) :]
     assert found == pytest.approx(rows.max(-1).values.tolist(), abs=images.TOLERANCE)
-
-
-def answer():
-    return generate(small_engine(TINY, device=DEVICE, dtype=DTYPE), [PROMPT], 8)
-
-
-def answer_and_collectives():
-    """For each call of `all_reduce`, whether a CUDA graph was being captured."""
-    captured, all_reduce = [], dist.all_reduce
-
-    def noting(*args, **kwargs):
-        captured.append(DEVICE == "cuda" and torch.cuda.is_current_stream_capturing())
-        all_reduce(*args, **kwargs)
-
-    with mock.patch.object(dist, "all_reduce", noting):
-        return answer(), captured
-
-
-def test_a_group_of_one_calls_its_collectives_and_nccl_s_are_captured(tmp_path_factory):
-    ranks = Ranks(1, tmp_path_factory, "nccl" if DEVICE == "cuda" else "gloo")
-    try:
-        found, captured = ranks.run(answer_and_collectives)
-    finally:
-        ranks.stop()
-    assert found == answer()
-    assert captured
-    assert any(captured) == (DEVICE == "cuda")

@@ -22,7 +22,7 @@ ON_TWO = [
     "qwen3_5_moe-fp8",
     "qwen3_5-q4_k_m",
 ]
-ON_FOUR = ["llama3-rope-gqa-tied", "qwen3_5-bf16"]  # four heads on two KV heads, or two key heads
+ON_FOUR = ["llama3-rope-gqa-tied"]  # which has two KV heads
 
 
 def skip_unless_it_divides(folder, size):

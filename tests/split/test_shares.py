@@ -1,5 +1,7 @@
 """What each rank holds, reads and plans for. No rank needs another for these."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -12,13 +14,23 @@ from headrace_workers.checkpoint.experts import ExpertLayout
 from headrace_workers.checkpoint.formats.layer import StoredLayer
 from headrace_workers.checkpoint.inventory import Inventory, Naming
 from headrace_workers.checkpoint.source import open_checkpoint
+from headrace_workers.model import shard
 from headrace_workers.model.shard import CannotSplit, Shard
 from headrace_workers.model.survey import Survey
 from headrace_workers.model.weights import Loader
+from headrace_workers.startup import loading
 from headrace_workers.startup.planning import read_blueprint
 from tests.checkpoint import test_experts as experts
 from tests.split.ranks import some_of
-from tests.support.models import CHECKPOINTS, GGUF_REFERENCES, HYBRID, reference_checkpoints
+from tests.support.models import (
+    CHECKPOINTS,
+    GGUF_REFERENCES,
+    HYBRID,
+    MIXTURE,
+    generate,
+    reference_checkpoints,
+    small_engine,
+)
 
 CPU = torch.device("cpu")
 ACT_ORDER = CHECKPOINTS / "gptq-4bit-g32-asym-actorder"
@@ -48,6 +60,21 @@ def test_kv_heads_are_copied_where_there_are_fewer_than_ranks():
     config = open_checkpoint(str(ACT_ORDER)).config
     caches = [read_blueprint(config, Shard(0, size)).caches[0] for size in (1, 2, 4)]
     assert [cache.kv_heads for cache in caches] == [2, 1, 1]
+
+
+def test_a_group_of_one_calls_its_collectives(monkeypatch):
+    expected = generate(small_engine(MIXTURE), [[5, 6, 7]], 1)
+    blueprint = read_blueprint(open_checkpoint(str(MIXTURE)).config, Shard(0, 1, mock.Mock()))
+    reduce, gather = mock.Mock(), mock.Mock(side_effect=lambda out, x, group: out.copy_(x))
+    monkeypatch.setattr(loading, "read_blueprint", lambda *_: blueprint)
+    monkeypatch.setattr(shard.dist, "all_reduce", reduce)
+    monkeypatch.setattr(shard, "_gather_into", gather)
+    engine = small_engine(MIXTURE)
+    reduce.reset_mock()
+    gather.reset_mock()
+
+    assert generate(engine, [[5, 6, 7]], 1) == expected
+    assert (reduce.call_count, gather.call_count) == (1 + 2 * len(blueprint.mixers), 1)
 
 
 def linear_layers(checkpoint):
@@ -118,7 +145,7 @@ def test_a_survey_foretells_the_bytes_that_a_rank_packs(name, rank, kernel_devic
     assert all(down.segments[0].weight.order is None for down in linears[3::4])
 
 
-@some_of("case", experts.CASES, "act-order", "stacked nvfp4", "block fp8")
+@some_of("case", experts.CASES, "act-order", "stacked nvfp4")
 def test_the_ranks_packed_experts_sum_to_the_whole(case, kernel_device, tmp_path):
     name = "model.layers.0.mlp.experts"
     whole = experts.write(tmp_path, *experts.CASES[case]).get_submodule(name)

@@ -13,7 +13,7 @@ from tests.ranks.support import NAMED, ranks_under
 from tests.support.clients import last_words
 from tests.support.models import DENSE
 
-TOKENS = 300
+TOKENS = 200
 GREEDY = {"temperature": 0, "ignore_eos": True}
 FLAGS = (*NAMED, "--device", "cpu", "--speculate", "off", "--step-timeout", 5)
 

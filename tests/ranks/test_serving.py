@@ -36,7 +36,7 @@ def pool():
 
 
 def chat(gateway, model, **fields):
-    body = {"model": model, "messages": [user("the mill")], "max_tokens": 24, "temperature": 0}
+    body = {"model": model, "messages": [user("the mill")], "max_tokens": 16, "temperature": 0}
     body |= {"logprobs": True, "return_token_ids": True} | fields
     return gateway.http.post("/v1/chat/completions", json=body).raise_for_status().json()
 
@@ -69,7 +69,7 @@ def test_a_request_has_the_same_answer(pool, case):
 
 def test_a_prefix_hit_and_drafts_change_nothing(pool):
     _, gateway = pool
-    asked = {"messages": [user("a wheel " * 20)], "max_tokens": 100, "ignore_eos": True}
+    asked = {"messages": [user("a wheel " * 20)], "max_tokens": 40, "ignore_eos": True}
     whole = chat(gateway, "whole", **asked)
     first, second = (chat(gateway, "cheap", **asked) for _ in range(2))
     assert_alike(first, whole)

@@ -100,7 +100,13 @@ class RandomWeights:
     def shared(self, embedding: str, head: str) -> str:
         return embedding
 
-    def tensor(self, name: str, *size: int) -> torch.Tensor:
+    def own_inputs(self, *_: object) -> None:
+        return None
+
+    def table(self, name: str, rows: int, width: int, **_: object) -> torch.Tensor:
+        return self.tensor(f"{name}.weight", rows, width)
+
+    def tensor(self, name: str, *size: int, **_: object) -> torch.Tensor:
         path = self._folder / f"{name}.safetensors"
         if self._hollow:
             length = 2 * math.prod(size)

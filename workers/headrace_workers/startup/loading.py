@@ -133,7 +133,7 @@ def load_rank(
 
 
 def _plan(
-    checkpoint: Checkpoint, options: EngineOptions, phases: Phases, ranks: Ranks | None
+    checkpoint: Checkpoint, options: EngineOptions, phases: Phases, ranks: Ranks | None = None
 ) -> StartupPlan:
     with phases("architecture"):
         blueprint = read_blueprint(checkpoint.config, ranks.shard if ranks else WHOLE)

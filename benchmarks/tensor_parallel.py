@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks import serving
 from benchmarks.shapes import MODELS
 from harness.cluster import Cluster, wait_for
+from headrace.devices import count_gpus
 
 _START_TIMEOUT_S = 3600  # it may have to download the model
 
@@ -54,6 +55,8 @@ def main() -> None:
     parser.add_argument("--workloads", default="c1,c32,c128,prefill")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     args, flags = parser.parse_known_args()
+    if args.device == "cuda" and (gpus := count_gpus()) < args.size:
+        parser.error(f"--size {args.size} needs as many GPUs, and the driver shows {gpus}.")
     model = args.folder.absolute() / args.model if args.model in MODELS else Path(args.model)
     if args.model in MODELS and not model.exists():  # in a process that gives the GPU back
         make = [sys.executable, "-m", "benchmarks.make_model", args.model, model]

@@ -86,6 +86,7 @@ def count_gpus() -> int:
 
 def _fewest_gpus(model: str, flags: ModelFlags) -> int:
     """If the model cannot be planned at all, the worker will say why."""
+    log.info("Finding how many GPUs %s needs. --tensor-parallel-size skips this.", model)
     wanted = msgspec.json.encode(Wanted(model, flags.revision, engine_options(flags)))
     size = _ask_python("-m", "headrace_workers.startup.splitting", question=wanted) or 1
     if size > 1:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from headrace_workers.model import decoder
 from headrace_workers.model.parts.embedding import Embedding
 from headrace_workers.model.shard import WHOLE, Shard
+from headrace_workers.startup import loading
 from tests.support.drafting import drafting
 
 DEVICE, DTYPE = ("cuda", "float16") if torch.cuda.is_available() else ("cpu", "float32")
@@ -106,6 +107,9 @@ def _split_every_model(patch, shard):
         return replace(blueprint, shard=WHOLE, replayable=False, with_draft_head=with_head)
 
     patch.setattr(decoder, "blueprint", lambda spec, _: hidden(for_shard(spec, shard)))
+    # Each rank plans for itself, so all must find the same memory free.
+    hardware = replace(loading.find_hardware(DEVICE), free_bytes=8 << 30)
+    patch.setattr(loading, "find_hardware", lambda _: hardware)
 
 
 def _record_logits(patch):

@@ -38,7 +38,7 @@ class Follower:
         with lasting_objects():
             import_torch()
             from headrace_workers.ranks.group import join
-            from headrace_workers.ranks.mirror import follow_adapters, follow_steps
+            from headrace_workers.ranks.mirror import follow_adapters, follow_steps, watch_device
             from headrace_workers.startup.loading import load_rank
 
             ranks = join(self._member, settings.engine.device)
@@ -46,6 +46,8 @@ class Follower:
             loaded = load_rank(checkpoint, settings.engine, Phases(Console(quiet=True)), ranks)
         if loaded.slots:
             self._spawn("adapters", partial(follow_adapters, loaded.slots, ranks.adapters))
+        if ranks.hardware.is_gpu:
+            self._spawn("device", partial(watch_device, ranks.hardware.device))
         self._watch.note_serving()
         follow_steps(loaded.runner, ranks.steps)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 _LENGTH_BYTES = 8
-_HEAD_BYTES = 16 << 10  # most plans fit, and so take one broadcast where torch's own takes two
+_HEAD_BYTES = 16 << 10  # a small plan takes one broadcast, where torch's own way takes two
 
 
 class Channel:

@@ -3,12 +3,16 @@
 Every rank gets the same logits and so draws the same tokens. A step therefore sends nothing back.
 """
 
+import time
 from typing import NoReturn
+
+import torch
 
 from headrace_workers.engine.interface import Adapter, AdapterSlots
 from headrace_workers.engine.plan import Masks, Plan, Results, Runner, Step
 from headrace_workers.errors import StartupError, describe_failure
 from headrace_workers.ranks.channel import Channel
+from headrace_workers.ranks.watch import TICK_S
 
 
 class LeadingRunner:
@@ -50,6 +54,14 @@ def follow_steps(runner: Runner, channel: Channel) -> None:
         if previous:
             previous.wait()  # which raises any error of the device
         previous = step
+
+
+def watch_device(device: torch.device) -> NoReturn:
+    """Raises a follower's fault even if rank 0, stuck in that step, sends no further plan."""
+    stream = torch.cuda.default_stream(device)
+    while True:
+        stream.query()
+        time.sleep(TICK_S)
 
 
 class LeadingSlots:

@@ -37,6 +37,7 @@ TICK_S = 0.1
 _BEAT_S = 0.2
 _ROLL_CALL_S = 5.0  # after a failure, a rank that is silent for so long is taken to be its cause
 _LEAST_START_TIMEOUT_S = 60.0  # importing torch alone can outlast a short step timeout
+_WAITING_MODULES = "torch.distributed", "torch.cuda"  # under NCCL, a host waits for its device
 
 
 class _Heartbeat(Struct):
@@ -207,7 +208,7 @@ class Watch:
 
 def _busy_in(thread: int) -> str | None:
     frame = sys._current_frames().get(thread)
-    if frame is None or frame.f_globals.get("__name__", "").startswith("torch.distributed"):
+    if frame is None or frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES):
         return None
     code = frame.f_code
     return f"{code.co_qualname} ({Path(code.co_filename).name}, line {frame.f_lineno})"

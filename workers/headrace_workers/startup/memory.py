@@ -98,8 +98,8 @@ def plan_memory(
     if experts_on_demand:  # expanding one goes through a few copies in float32
         weights += 16 * survey.largest_expert - survey.expert_values * dtype.itemsize
     if model.draft_head and hardware.is_gpu:  # its copy of the output head
-        rough = MODES["int4"]
-        weights += packed_bytes(rough.kind, model.vocab, model.width, rough.groups(model.width))
+        rough, tokens = MODES["int4"], -(-model.vocab // model.shard.size)
+        weights += packed_bytes(rough.kind, tokens, model.width, rough.groups(model.width))
     cache_dtype = torch.float8_e4m3fn if options.fp8_cache else dtype
     adapter_bytes = adapters.values * dtype.itemsize if adapters else 0
     weights += adapter_bytes

@@ -61,7 +61,7 @@ struct Convolution {
     }
     UNROLL for (int r = 0; r < MAX_ROWS; ++r)
       UNROLL for (int i = 0; i < ROUNDS; ++i) {
-        const int index = i * THREADS + opaque(threadIdx.x);
+        const int index = i * THREADS + threadIdx.x;
         if (r >= rows || index >= 3 * DIM) break;
         const float input = to_float(inputs[r][i]), sum = feed(i, input);
         mixed[r][index / DIM][index % DIM] = times_sigmoid(sum, sum);
@@ -136,7 +136,7 @@ delta_decode(u16* out, const u16* qkv, int qkv_stride, const u16* gates, const f
   __shared__ float own_decays[MAX_ROWS], beta_logits[MAX_ROWS];
 
   auto advance = [&](const Span run, const int position, const State state) {
-    const int head = blockIdx.x, thread = opaque(threadIdx.x);
+    const int head = opaque(blockIdx.x), thread = opaque(threadIdx.x);
     const int part = thread / (DIM / 4), column = thread % (DIM / 4) * 4;
     const int unfolded = state.pending(head, position);
     const bool folds = position == 0 || unfolded + run.rows > RING;

@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import httpx
+
 from harness.batches import ended, submit
 from harness.cluster import Cluster, Gateway
 from harness.hostile import HOSTILE
@@ -36,7 +38,10 @@ def post(cluster: Cluster, gateway: Gateway, route: str, body: bytes) -> Callabl
 
 
 def run_batch(gateway: Gateway, line: bytes) -> str:
-    batch = ended(gateway, submit(gateway, line, "/v1/chat/completions"))
+    try:
+        batch = ended(gateway, submit(gateway, line, "/v1/chat/completions"))
+    except httpx.HTTPStatusError as refusal:  # the largest line is more than a file may hold
+        return str(refusal.response.status_code)
     return "failed" if batch["errors"] or batch["request_counts"]["failed"] else "answered"
 
 

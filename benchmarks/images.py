@@ -12,8 +12,6 @@ import io
 import json
 import random
 import statistics
-import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from transformers import Qwen3_5VisionConfig, Qwen3_5VisionModel
 
+from benchmarks.serving import write_if_absent
 from harness.cluster import Cluster, Gateway
 
 SIDE = 1024
@@ -116,10 +115,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=9)
     args = parser.parse_args()
     text_model = args.folder / (f"qwen-27b-{args.layers}" if args.layers else "qwen-27b")
-    if not text_model.exists():  # in a process of its own, which gives the GPU's memory back
-        layers = ["--layers", str(args.layers)] if args.layers else []
-        command = [sys.executable, "-m", "benchmarks.make_model", "qwen-27b", text_model, *layers]
-        subprocess.run(command, check=True)
+    write_if_absent("qwen-27b", text_model, args.layers)
     model = text_model.with_name(f"{text_model.name}-with-tower")
     if not model.exists():
         add_tower(text_model, model)

@@ -11,8 +11,6 @@ all the adapters of a server that has eight. They are random, of rank 16, and on
 import argparse
 import asyncio
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -20,6 +18,7 @@ from safetensors.torch import save_file
 
 from benchmarks import load
 from benchmarks.gemm import LAYERS, LAYOUTS, random_layers, replay_us
+from benchmarks.serving import write_if_absent
 from harness.cluster import Cluster, Gateway
 from headrace_kernels.gemm.gemm import gemm
 from headrace_kernels.lora.lora import TILINGS, LoraStack, LoraTiling
@@ -68,9 +67,7 @@ def tokens_s(gateway: Gateway, names: list[str], workload: str) -> float:
 
 def serve(args: argparse.Namespace) -> None:
     model, names = args.folder / args.model, [f"adapter-{n}" for n in range(ADAPTERS)]
-    if not model.exists():
-        command = [sys.executable, "-m", "benchmarks.make_model", args.model, model]
-        subprocess.run(command, check=True)
+    write_if_absent(args.model, model)
     for name in names:
         write_adapter(model, args.folder / name)
     workloads, flags = args.workloads.split(","), [model, "--served-model-name", "base"]

@@ -25,6 +25,13 @@ from harness.cluster import Cluster, Gateway
 LONG_PROMPT = 100_000
 
 
+def write_if_absent(name: str, folder: Path, layers: int | None = None) -> None:
+    """In a process of its own, which gives the GPU's memory back."""
+    if not folder.exists():
+        command = [sys.executable, "-m", "benchmarks.make_model", name, folder]
+        subprocess.run(command + (["--layers", str(layers)] if layers else []), check=True)
+
+
 def run(gateway: Gateway, model: Path, name: str) -> dict[str, float]:
     workload, _, sampled = name.partition(", ")
     sampling = {"temperature": 0.7, "top_p": 0.9} if sampled else {"temperature": 0.0, "top_p": 1.0}
@@ -100,8 +107,7 @@ def main() -> None:
     results = json.loads(report.RESULTS.read_text())
     for name in args.models.split(","):
         model = args.folder / name
-        if not model.exists():  # in a process of its own, which gives the GPU's memory back
-            subprocess.run([sys.executable, "-m", "benchmarks.make_model", name, model], check=True)
+        write_if_absent(name, model)
         results[name] = measure(model, report.SUBJECTS[name], args.repeats)
         report.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -9,7 +9,6 @@ model does not fit on one card, is reported and left out.
 
 import argparse
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -58,9 +57,8 @@ def main() -> None:
     if args.device == "cuda" and (gpus := count_gpus()) < args.size:
         parser.error(f"--size {args.size} needs as many GPUs, and the driver shows {gpus}.")
     model = args.folder.absolute() / args.model if args.model in MODELS else Path(args.model)
-    if args.model in MODELS and not model.exists():  # in a process that gives the GPU back
-        make = [sys.executable, "-m", "benchmarks.make_model", args.model, model]
-        subprocess.run(make, check=True)
+    if args.model in MODELS:
+        serving.write_if_absent(args.model, model)
 
     layouts = {"One rank": (1, 1), f"{args.size} ranks": (args.size, 1)}
     if args.device == "cuda":

@@ -7,12 +7,6 @@ import torch
 
 from headrace_kernels import runtime
 from headrace_kernels.gemm import gemm
-from tests.kernels.emulator import EmulatedGpu
-
-
-@pytest.fixture(scope="session")
-def emulated_gpu(tmp_path_factory):
-    return EmulatedGpu(tmp_path_factory.mktemp("emulator"))
 
 
 @pytest.fixture

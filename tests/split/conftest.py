@@ -2,13 +2,7 @@ import pytest
 import torch
 
 from headrace_kernels import runtime
-from tests.kernels.emulator import EmulatedGpu
 from tests.split.ranks import DEVICE, Ranks
-
-
-@pytest.fixture(scope="package")
-def emulated_gpu(tmp_path_factory):
-    return EmulatedGpu(tmp_path_factory.mktemp("emulator"))
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import torch
 
 from headrace_kernels.gemm.packing import packed_bytes
 from headrace_kernels.recurrent.state import RING
+from headrace_kernels.runtime import ceil_div
 from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.cache.specs import BLOCK_TOKENS, blocks_for
 from headrace_workers.checkpoint.quantize import MODES
@@ -98,7 +99,7 @@ def plan_memory(
     if experts_on_demand:  # expanding one goes through a few copies in float32
         weights += 16 * survey.largest_expert - survey.expert_values * dtype.itemsize
     if model.draft_head and hardware.is_gpu:  # its copy of the output head
-        rough, tokens = MODES["int4"], -(-model.vocab // model.shard.size)
+        rough, tokens = MODES["int4"], ceil_div(model.vocab, model.shard.size)
         weights += packed_bytes(rough.kind, tokens, model.width, rough.groups(model.width))
     cache_dtype = torch.float8_e4m3fn if options.fp8_cache else dtype
     adapter_bytes = adapters.values * dtype.itemsize if adapters else 0

@@ -1,9 +1,10 @@
 """The whole server under `load.py`: gateway and real Redis, with and without speculation.
 
     python -m benchmarks.serving SCRATCH_FOLDER [--models qwen-27b,llama-8b-gptq] [--repeats 3]
+        [--workloads c1 prefill]
 
-Writes the checkpoints there if need be (110 GB for all), then results.json beside this file, from
-which `report.py` makes tables. A figure within 5% of its target is the median of `--repeats`.
+Writes the checkpoints there if need be (110 GB for all). Each figure is the median of `--repeats`,
+and replaces the last in results.json beside this file, from which `report.py` makes tables.
 The first start has default flags and an empty kernel cache. The second has `--speculate off`.
 """
 
@@ -15,7 +16,9 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -23,6 +26,7 @@ from benchmarks import load, report
 from harness.cluster import Cluster, Gateway
 
 LONG_PROMPT = 100_000
+Workloads = dict[str, dict[str, float]]
 
 
 def write_if_absent(name: str, folder: Path, layers: int | None = None) -> None:
@@ -54,24 +58,25 @@ def answer_long_prompt(gateway: Gateway, model: Path) -> float:
     return round(seconds, 1)
 
 
-def run_all(
-    gateway: Gateway, model: Path, goals: dict[str, report.Goal], repeats: int
-) -> dict[str, dict[str, float]]:
+def run_all(gateway: Gateway, model: Path, names: Iterable[str], repeats: int) -> Workloads:
     workloads = {}
-    for name, goal in goals.items():
-        runs = [run(gateway, model, name)]
-        if goal.target and abs(runs[0]["tokens_s"] / goal.target - 1) < 0.05:
-            runs += [run(gateway, model, name) for _ in range(repeats - 1)]
-        workloads[name] = {
-            key: round(statistics.median(r[key] for r in runs), 2) for key in runs[0]
-        }
-        print(model.name, name, workloads[name], f"median of {len(runs)}", flush=True)
+    for name in names:
+        runs = [run(gateway, model, name) for _ in range(repeats)]
+        medians = {key: round(statistics.median(r[key] for r in runs), 2) for key in runs[0]}
+        workloads[name] = medians | {"runs": repeats}
+        print(model.name, name, *(f"{r['tokens_s']:.0f}" for r in runs), flush=True)
     return workloads
 
 
-def measure(model: Path, subject: report.Subject, repeats: int) -> dict[str, object]:
+def measure(model: Path, found: dict[str, Any], chosen: list[str] | None, repeats: int) -> None:
+    """Updates `found`, the model's part of results.json."""
+    subject, ready_s = report.SUBJECTS[model.name], []
+
+    def figures(gateway: Gateway, kind: str, names: Iterable[str]) -> None:
+        names = [name for name in names if not chosen or name in chosen]
+        found[kind] = found.get(kind, {}) | run_all(gateway, model, names, repeats)
+
     with Cluster(None) as cluster:
-        ready_s = []
 
         def start(*flags: str) -> Gateway:
             started_s, cache = time.monotonic(), str(cluster.folder / "cache")
@@ -85,17 +90,16 @@ def measure(model: Path, subject: report.Subject, repeats: int) -> dict[str, obj
 
         gateway = start()
         (card,) = gateway.workers()
-        found = {"device": card["device"], "weight_bytes": card["weight_bytes"]}
-        goals = subject.goals | subject.speculating_goals
-        found["speculating"] = run_all(gateway, model, goals, repeats)
-        if subject.counts:
+        found |= {"device": card["device"], "weight_bytes": card["weight_bytes"]}
+        figures(gateway, "speculating", subject.goals | subject.speculating_goals)
+        if subject.counts and not chosen:
             found["long_prompt_s"] = answer_long_prompt(gateway, model)
             print(model.name, f"counted on from {LONG_PROMPT:,} tokens", flush=True)
         gateway.process.terminate()
         gateway.process.wait()
         if subject.goals:
-            found["workloads"] = run_all(start("--speculate", "off"), model, subject.goals, repeats)
-        return found | {"ready_s": ready_s}
+            figures(start("--speculate", "off"), "workloads", subject.goals)
+    found["ready_s"] = ready_s
 
 
 def main() -> None:
@@ -103,12 +107,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", default=",".join(report.SUBJECTS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", help="measure only these again")
     args = parser.parse_args()
     results = json.loads(report.RESULTS.read_text())
     for name in args.models.split(","):
         model = args.folder / name
         write_if_absent(name, model)
-        results[name] = measure(model, report.SUBJECTS[name], args.repeats)
+        measure(model, results.setdefault(name, {}), args.workloads, args.repeats)
         report.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
 

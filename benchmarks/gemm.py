@@ -43,8 +43,8 @@ def replay_us(work: Callable[[], None]) -> float:
 
 
 def random_blocks(own: BlockType, outputs: int, inputs: int) -> Quantized:
-    """Of a type with 256 weights in a block. Scales are replaced, since some would be NaN."""
-    size = (outputs, inputs // 256 * sum(own.sizes))
+    """Scales are replaced, since some would be NaN."""
+    size = (outputs, inputs // own.weights * sum(own.sizes))
     rows = torch.randint(256, size, dtype=torch.uint8, device="cuda")
     weight = own.quantized(rows, torch.arange(inputs, device="cuda") // own.group)
     scales = torch.rand_like(weight.scales) / 2**own.kind.bits

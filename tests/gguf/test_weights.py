@@ -46,6 +46,7 @@ def test_each_type_is_read_as_the_gguf_package_reads_it(name):
     rows, reading = random_layer(name)
     expected = torch.from_numpy(gguf.dequantize(rows, Type[name]))
     torch.testing.assert_close(reading.read().dense(), expected, rtol=0, atol=0)
+    assert reading.block == (1, gguf.GGML_QUANT_SIZES[Type[name]][0])
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)

@@ -102,15 +102,11 @@ def _mxfp4(exponent: Bytes, codes: Bytes) -> _Decoded:
 @dataclass(frozen=True)
 class BlockType:
     kind: Kind
+    weights: int  # in one block
     group: int
     decode: Callable[..., _Decoded]
     sizes: tuple[int, ...]  # in bytes, of the fields that `decode` takes
     zero: int = 0
-
-    @property
-    def weights(self) -> int:
-        """In one block. No code is wider than a byte, so a block of 32 is a short one."""
-        return 32 if sum(self.sizes) < 64 else 256
 
     def quantized(self, rows: torch.Tensor, groups: torch.Tensor) -> Quantized:
         decoded = self.decode(*rows.unflatten(1, (-1, sum(self.sizes))).split(self.sizes, 2))
@@ -128,19 +124,19 @@ class BlockType:
 
 
 BLOCK_TYPES = {
-    "Q8_0": BlockType(Kind.INT8, 32, _q8_0, (2, 32), zero=128),
-    "Q4_0": BlockType(Kind.INT4, 32, _q4_0, (2, 16), zero=8),
-    "Q4_1": BlockType(Kind.AFFINE4, 32, _q4_1, (2, 2, 16)),
-    "Q5_0": BlockType(Kind.AFFINE5, 32, _q5_0, (2, 4, 16)),
-    "Q5_1": BlockType(Kind.AFFINE5, 32, _q5_1, (2, 2, 4, 16)),
-    "Q2_K": BlockType(Kind.AFFINE2, 16, _q2_k, (16, 64, 2, 2)),
-    "Q3_K": BlockType(Kind.CENTRED3, 16, _q3_k, (32, 64, 12, 2)),
-    "Q4_K": BlockType(Kind.AFFINE4, 32, _q4_k, (2, 2, 12, 128)),
-    "Q5_K": BlockType(Kind.AFFINE5, 32, _q5_k, (2, 2, 12, 32, 128)),
-    "Q6_K": BlockType(Kind.CENTRED6, 16, _q6_k, (128, 64, 16, 2)),
-    "IQ4_NL": BlockType(Kind.CODEBOOK, 32, _q4_0, (2, 16)),
-    "IQ4_XS": BlockType(Kind.CODEBOOK, 32, _iq4_xs, (2, 2, 4, 128)),
-    "MXFP4": BlockType(Kind.FP4, 32, _mxfp4, (1, 16)),
+    "Q8_0": BlockType(Kind.INT8, 32, 32, _q8_0, (2, 32), zero=128),
+    "Q4_0": BlockType(Kind.INT4, 32, 32, _q4_0, (2, 16), zero=8),
+    "Q4_1": BlockType(Kind.AFFINE4, 32, 32, _q4_1, (2, 2, 16)),
+    "Q5_0": BlockType(Kind.AFFINE5, 32, 32, _q5_0, (2, 4, 16)),
+    "Q5_1": BlockType(Kind.AFFINE5, 32, 32, _q5_1, (2, 2, 4, 16)),
+    "Q2_K": BlockType(Kind.AFFINE2, 256, 16, _q2_k, (16, 64, 2, 2)),
+    "Q3_K": BlockType(Kind.CENTRED3, 256, 16, _q3_k, (32, 64, 12, 2)),
+    "Q4_K": BlockType(Kind.AFFINE4, 256, 32, _q4_k, (2, 2, 12, 128)),
+    "Q5_K": BlockType(Kind.AFFINE5, 256, 32, _q5_k, (2, 2, 12, 32, 128)),
+    "Q6_K": BlockType(Kind.CENTRED6, 256, 16, _q6_k, (128, 64, 16, 2)),
+    "IQ4_NL": BlockType(Kind.CODEBOOK, 32, 32, _q4_0, (2, 16)),
+    "IQ4_XS": BlockType(Kind.CODEBOOK, 256, 32, _iq4_xs, (2, 2, 4, 128)),
+    "MXFP4": BlockType(Kind.FP4, 32, 32, _mxfp4, (1, 16)),
 }
 
 

@@ -9,16 +9,14 @@ all the adapters of a server that has eight. They are random, of rank 16, and on
 """
 
 import argparse
-import asyncio
 import json
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
-from benchmarks import load
 from benchmarks.gemm import LAYERS, LAYOUTS, random_layers, replay_us
-from benchmarks.serving import write_if_absent
+from benchmarks.serving import run, write_if_absent
 from harness.cluster import Cluster, Gateway
 from headrace_kernels.gemm.gemm import gemm
 from headrace_kernels.lora.lora import TILINGS, LoraStack, LoraTiling
@@ -60,9 +58,7 @@ def write_adapter(model: Path, folder: Path) -> None:
 
 
 def tokens_s(gateway: Gateway, names: list[str], workload: str) -> float:
-    url = f"{gateway.url}/v1"
-    options = argparse.Namespace(base_url=url, model=",".join(names), temperature=0.0, top_p=1.0)
-    return asyncio.run(load.measure(options, load.WORKLOADS[workload]))["output_tok_s"]
+    return run(gateway, ",".join(names), workload)["tokens_s"]
 
 
 def serve(args: argparse.Namespace) -> None:

@@ -36,7 +36,7 @@ def write_if_absent(name: str, folder: Path, layers: int | None = None) -> None:
         subprocess.run(command + (["--layers", str(layers)] if layers else []), check=True)
 
 
-def run(gateway: Gateway, model: Path, name: str) -> dict[str, float]:
+def run(gateway: Gateway, model: Path | str, name: str) -> dict[str, float]:
     workload, _, sampled = name.partition(", ")
     sampling = {"temperature": 0.7, "top_p": 0.9} if sampled else {"temperature": 0.0, "top_p": 1.0}
     options = argparse.Namespace(base_url=f"{gateway.url}/v1", model=str(model), **sampling)

@@ -7,7 +7,7 @@ from harness.cluster import ROOT
 from tests.support.docs import code_blocks
 
 CHART = ROOT / "chart"
-EXAMPLE, _ = code_blocks("kubernetes.md", "yaml")
+EXAMPLE, SEVERAL_GPUS = code_blocks("kubernetes.md", "yaml")
 
 
 def output(*command, **options):

@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import typer
+import yaml
 
 from harness.batches import jsonl, submit
 from harness.cluster import ROOT, Cluster, Gateway, free_port, wait_for
 from headrace.cli import app
-from tests.deploy.support import render, template
+from tests.deploy.support import SEVERAL_GPUS, render, template
 from tests.support.clients import sdk
 from tests.support.models import TINY
 
@@ -76,6 +77,16 @@ def test_the_example_is_understood_by_the_command_line(example):
     assert {f["redis_url"] for f in (gateway, chat, embed)} == {"redis://:sesame@pool-redis:6379"}
     assert container(example, "worker-chat")["resources"] == {"limits": {"nvidia.com/gpu": 1}}
     assert container(example, "worker-embed")["resources"] == {}
+
+
+def test_the_example_for_several_gpus_gives_them_to_one_container():
+    objects = render({"models.large": yaml.safe_load(SEVERAL_GPUS)["models"]["large"]})
+    worker = container(objects, "worker-large")
+    assert flags(objects, "worker-large")["tensor_parallel_size"] == 2
+    assert worker["resources"] == {"limits": {"nvidia.com/gpu": 2}}
+    mounts = {mount["mountPath"]: mount["name"] for mount in worker["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in pod(objects, "worker-large")["volumes"]}
+    assert volumes[mounts["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
 
 
 def test_an_outside_redis_replaces_the_charts():

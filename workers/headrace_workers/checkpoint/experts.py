@@ -185,10 +185,11 @@ def joined(layers: Sequence[StoredLayer]) -> StoredLayer:
     outputs, parts = len(layers) * first.outputs, _parts_of(first)
 
     def read(part: str, is_scalar: bool) -> torch.Tensor:
+        pieces = [layer.need(part)[0].read() for layer in layers]
         if is_scalar:
-            each = torch.stack([layer.need(part)[0].read().view(1) for layer in layers])
+            each = torch.stack([piece.view(1) for piece in pieces])
             return each.to(first.device).repeat_interleave(first.outputs, dim=0)
-        return torch.cat([layer.load(part) for layer in layers], OUTPUT_AXES[part])
+        return _upload(pieces, OUTPUT_AXES[part], first.device)
 
     tall = {}
     for part, stored in zip(parts, first.need(*parts), strict=True):
@@ -201,3 +202,11 @@ def joined(layers: Sequence[StoredLayer]) -> StoredLayer:
             shape[OUTPUT_AXES[part]] *= len(layers)
         tall[part] = replace(stored, shape=tuple(shape), read=partial(read, part, is_scalar))
     return replace(first, outputs=outputs).made_of(tall)
+
+
+def _upload(pieces: list[torch.Tensor], axis: int, device: torch.device) -> torch.Tensor:
+    """Joins them in pinned memory, which a GPU copies at once and while the host goes on."""
+    shape = list(pieces[0].shape)
+    shape[axis] *= len(pieces)
+    host = pieces[0].new_empty(shape, pin_memory=device.type == "cuda")
+    return torch.cat(pieces, axis, out=host).to(device, non_blocking=True)

@@ -1,6 +1,7 @@
 """From a plan to rows: their order, padding for graphs, the shared prefix, and several draws."""
 
 import pickle
+import random
 from array import array
 
 import pytest
@@ -14,7 +15,7 @@ from headrace_workers.engine.plan import Chunk
 from headrace_workers.engine.sampler import Sampler
 from headrace_workers.engine.staging import Staging
 from tests.cache.audit import LAYOUTS
-from tests.support.models import GEMMA, HYBRID, TINY, WINDOWED, generate, run, small_engine
+from tests.support.models import GEMMA, HYBRID, MIXTURE, TINY, WINDOWED, generate, run, small_engine
 
 
 def chunk(start, end, *tables, slot=0, tokens=None):
@@ -97,13 +98,14 @@ def test_windows_and_states_have_no_say_in_the_shared_prefix():
     assert prefixes_of(Arrangement.of(chunks, LAYOUTS["window"])) == []
 
 
+@pytest.mark.parametrize("most", [512, 1024])
 @pytest.mark.parametrize(
     ("slots", "tokens"), [(256, 8192), (64, 2048), (5, 20), (300, 100), (1, 1)]
 )
-def test_every_small_step_has_a_graph_that_holds_it(slots, tokens):
-    captured = graph_shapes(Limits(4096, slots, tokens, 512))
+def test_every_small_step_has_a_graph_that_holds_it(slots, tokens, most):
+    captured = graph_shapes(Limits(4096, slots, tokens, 512, graph_rows=most))
     shapes = [StepShape(n, n, False, n >= 8 and n % 2) for n in range(1, min(slots, tokens) + 1)]
-    shapes += [StepShape(n, min(n - 2, slots - 1), True) for n in range(2, min(tokens, 512) + 1)]
+    shapes += [StepShape(n, min(n - 2, slots - 1), True) for n in range(2, min(tokens, most) + 1)]
     for shape in shapes:
         padded = padded_shape(shape, captured)
         assert shape.rows <= padded.rows <= max(32, 2 * shape.rows)
@@ -112,7 +114,7 @@ def test_every_small_step_has_a_graph_that_holds_it(slots, tokens):
             shape.has_prefill,
             shape.has_shared_prefix,
         )
-    assert padded_shape(StepShape(513, 0, True), captured) is None
+    assert padded_shape(StepShape(most + 1, 0, True), captured) is None
 
 
 def test_padding_rows_belong_to_no_sequence():
@@ -157,6 +159,32 @@ def test_padded_steps_give_the_same_tokens(folder):
         engine._runner.capture(shape)
     assert generate(engine, prompts, 10) == expected
     assert {StepShape(8, 8, False), StepShape(64, 8, True)} <= graphs.replayed
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_a_mixture_replays_larger_steps_than_a_dense_model(device, monkeypatch):
+    dtype, tolerance = ("float32", 1e-3) if device == "cpu" else ("float16", 0.1)
+    options = {"device": device, "dtype": dtype, "step_tokens": 2048, "cache_tokens": 4096}
+    engine, replayed = small_engine(MIXTURE, **options), []
+    runner = engine._runner
+    if device == "cpu":
+        runner._graphs = EagerGraphs()
+        for shape in graph_shapes(engine.limits):
+            runner.capture(shape)
+    replay = runner._graphs.replay
+    monkeypatch.setattr(runner._graphs, "replay", lambda s: replayed.append(s.rows) or replay(s))
+
+    def best(length, salt):
+        prompt = random.Random(length).choices(range(500), k=length)
+        [[output]] = run(engine, Request("a", prompt, 1, logprobs=5, cache_salt=salt))
+        return [value for _, value in output.logprobs[0].top]
+
+    lengths = 513, 700, 1024, 1025
+    found = [best(length, b"padded") for length in lengths]
+    assert replayed == [640, 768, 1024]
+    runner._graphs = None
+    assert found == [pytest.approx(best(length, b"eager"), abs=tolerance) for length in lengths]
+    assert small_engine(TINY).limits.graph_rows == 512
 
 
 def test_a_plan_is_plain_data_that_never_changes(monkeypatch):

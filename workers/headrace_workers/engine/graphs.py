@@ -10,8 +10,7 @@ from headrace_workers.engine.arrangement import StepShape
 from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.plan import DECODE_ROWS
 
-_MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512)  # larger steps outlast their launches
-MAX_GRAPH_ROWS = 512
+_MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
 
 
 def graph_shapes(limits: Limits) -> list[StepShape]:
@@ -26,9 +25,10 @@ def graph_shapes(limits: Limits) -> list[StepShape]:
     apart = limits.recurrent and limits.max_drafts
     plain = needed(DECODE_ROWS, min(slots if apart else limits.decode_rows, tokens))
     drafting = needed(DECODE_ROWS, min(limits.decode_rows, tokens))[1:] if apart else ()
+    mixed_rows = min(tokens, limits.graph_rows)
     shapes = [StepShape(n, n, False) for n in plain]
     shapes += [StepShape(n, n, False, has_drafts=True) for n in drafting]
-    shapes += [StepShape(n, min(n, slots), True) for n in needed(_MIXED_ROWS, tokens)]
+    shapes += [StepShape(n, min(n, slots), True) for n in needed(_MIXED_ROWS, mixed_rows)]
     shapes += [
         replace(shape, has_shared_prefix=True)
         for shape in shapes

@@ -12,7 +12,7 @@ from headrace_kernels.elementwise.copy_blocks import copy_blocks
 from headrace_workers.cache.layout import CacheLayout
 from headrace_workers.engine.arrangement import Arrangement, StepShape
 from headrace_workers.engine.drafters import Drafter, GuessDrafter, HeadDrafter
-from headrace_workers.engine.graphs import MAX_GRAPH_ROWS, Graphs, padded_shape
+from headrace_workers.engine.graphs import Graphs, padded_shape
 from headrace_workers.engine.images import ImageStaging
 from headrace_workers.engine.interface import Limits
 from headrace_workers.engine.plan import Chunk, Plan
@@ -37,7 +37,8 @@ class ModelRunner:
     ) -> None:
         self._model, self._layout, self._pool, self._graphs = model, layout, pool, graphs
         self._caches = [LayerCache(pool, place) for place in layout.places]
-        self._staging = Staging(limits, layout, max(limits.step_rows, MAX_GRAPH_ROWS), pool.device)
+        rows = max(limits.step_rows, limits.graph_rows)
+        self._staging = Staging(limits, layout, rows, pool.device)
         self._sampler = Sampler(limits, pool.device)
         self._images = ImageStaging(tower, limits, pool.device) if tower else None
         self._logit_rows = limits.decode_rows  # the most that the memory plan allows for

@@ -110,6 +110,8 @@ def plan_memory(
     limits = Limits(
         0, slots, step, model.vocab, recurrent, model.long_from, drafts, bool(model.draft_head)
     )
+    if survey.expert_values:  # a row is less work, and padding reaches no expert
+        limits = replace(limits, graph_rows=1024)
     if tower:
         weights += tower.values * dtype.itemsize
         whole = tower.processor.max_tokens if model.sees_whole_images else 0
@@ -122,7 +124,7 @@ def plan_memory(
     if tower:  # it runs before the model does, and its results are kept
         embeddings = (KEPT_IMAGES * tower.processor.max_tokens + rows) * model.width
         scratch = max(scratch, tower.scratch_values * dtype.itemsize) + embeddings * dtype.itemsize
-    scratch += 512 * row_bytes
+    scratch += limits.graph_rows * row_bytes
     scratch += (3 * limits.decode_rows + 2 * slots) * model.vocab * 4  # logits and sampler state
     if hardware.is_gpu:
         scratch += 2 * survey.largest_quantized * dtype.itemsize + _GPU_RESERVE

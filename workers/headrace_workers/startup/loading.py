@@ -122,7 +122,9 @@ def load_rank(
             log.info(
                 "The weights take %s (%s at the peak).", gigabytes(weight_bytes), gigabytes(peak)
             )
+            torch.cuda.synchronize()
             torch.cuda.empty_cache()
+            torch._C._host_emptyCache()  # experts' pinned memory; torch 2.11 has no public call
         devices = [f"{hardware.device} ({hardware.name})" if hardware.is_gpu else "cpu"]
         if ranks:
             with phases("other ranks"):

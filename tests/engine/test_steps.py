@@ -184,7 +184,8 @@ def test_a_mixture_replays_larger_steps_than_a_dense_model(device, monkeypatch):
     assert replayed == [640, 768, 1024]
     runner._graphs = None
     assert found == [pytest.approx(best(length, b"eager"), abs=tolerance) for length in lengths]
-    assert small_engine(TINY).limits.graph_rows == 512
+    for other in (small_engine(TINY, step_tokens=2048), small_engine(MIXTURE, step_tokens=512)):
+        assert other.limits.graph_rows == 512
 
 
 def test_a_plan_is_plain_data_that_never_changes(monkeypatch):

@@ -26,6 +26,7 @@ from benchmarks import load, report
 from harness.cluster import Cluster, Gateway
 
 LONG_PROMPT = 100_000
+NAMES = sorted({n for s in report.SUBJECTS.values() for n in s.goals | s.speculating_goals})
 Workloads = dict[str, dict[str, float]]
 
 
@@ -90,6 +91,8 @@ def measure(model: Path, found: dict[str, Any], chosen: list[str] | None, repeat
 
         gateway = start()
         (card,) = gateway.workers()
+        if found.get("device") != card["device"]:  # figures from two kinds of card must not mix
+            found.clear()
         found |= {"device": card["device"], "weight_bytes": card["weight_bytes"]}
         figures(gateway, "speculating", subject.goals | subject.speculating_goals)
         if subject.counts and not chosen:
@@ -107,7 +110,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", default=",".join(report.SUBJECTS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", help="measure only these again")
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, help="measure only these again")
     args = parser.parse_args()
     results = json.loads(report.RESULTS.read_text())
     for name in args.models.split(","):

@@ -26,8 +26,8 @@ from benchmarks import load, report
 from harness.cluster import Cluster, Gateway
 
 LONG_PROMPT = 100_000
-NAMES = sorted({n for s in report.SUBJECTS.values() for n in s.goals | s.speculating_goals})
-Workloads = dict[str, dict[str, float]]
+WORKLOADS = sorted({n for s in report.SUBJECTS.values() for n in s.goals | s.speculating_goals})
+Figures = dict[str, dict[str, float]]  # by workload
 
 
 def write_if_absent(name: str, folder: Path, layers: int | None = None) -> None:
@@ -59,7 +59,7 @@ def answer_long_prompt(gateway: Gateway, model: Path) -> float:
     return round(seconds, 1)
 
 
-def run_all(gateway: Gateway, model: Path, names: Iterable[str], repeats: int) -> Workloads:
+def run_all(gateway: Gateway, model: Path, names: Iterable[str], repeats: int) -> Figures:
     workloads = {}
     for name in names:
         runs = [run(gateway, model, name) for _ in range(repeats)]
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", default=",".join(report.SUBJECTS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", choices=NAMES, help="measure only these again")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="measure only these")
     args = parser.parse_args()
     results = json.loads(report.RESULTS.read_text())
     for name in args.models.split(","):

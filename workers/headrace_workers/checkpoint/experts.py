@@ -205,7 +205,7 @@ def joined(layers: Sequence[StoredLayer]) -> StoredLayer:
 
 
 def _upload(pieces: list[torch.Tensor], axis: int, device: torch.device) -> torch.Tensor:
-    """Joins them in pinned memory, which a GPU copies at once and while the host goes on."""
+    """Concatenates them in pinned memory, so that one asynchronous copy takes them all."""
     shape = list(pieces[0].shape)
     shape[axis] *= len(pieces)
     host = pieces[0].new_empty(shape, pin_memory=device.type == "cuda")

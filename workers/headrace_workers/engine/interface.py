@@ -129,7 +129,7 @@ class Limits:
     adapter_slots: int = 0
     has_image_axes: bool = False  # an image takes up fewer of RoPE's positions than it has tokens
     whole_image_tokens: int = 0  # if an image must be prefilled in one step, the most that it has
-    graph_rows: int = 512  # a larger step outlasts its launches, and needs no CUDA graph
+    graph_rows: int = 512  # the largest CUDA graph; in larger steps, launches keep up with the GPU
 
     @property
     def step_rows(self) -> int:

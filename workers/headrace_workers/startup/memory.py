@@ -110,7 +110,8 @@ def plan_memory(
     limits = Limits(
         0, slots, step, model.vocab, recurrent, model.long_from, drafts, bool(model.draft_head)
     )
-    # A mixture's row is less work, and padding reaches no expert.
+    # A mixture of experts does less work for each row, so it waits on launches in larger steps too.
+    # Padding to a larger graph costs it little, since padded rows reach no expert.
     if survey.expert_values and step > limits.graph_rows:
         limits = replace(limits, graph_rows=1024)
     if tower:

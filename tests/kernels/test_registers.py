@@ -166,7 +166,7 @@ def choices_of(name, capability):
             paged(heads) | {"WARPS": warps, "MAX_SPLITS": MAX_SPLITS} | cache
             for heads in ATTENTION + WIDE_ATTENTION
             for cache in ({}, {"FP8_CACHE": 1})
-            for warps in {decode_tiling(n, 132, heads.dim)[0] for n in (1, 4096)}
+            for warps in {decode_tiling(n, 132, heads.dim).warps for n in (1, 4096)}
         ],
         "attend_prefill": [
             *map(paged, ATTENTION + WIDE_ATTENTION),

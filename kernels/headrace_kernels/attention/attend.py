@@ -1,6 +1,7 @@
 """Causal, grouped-query attention over the paged cache."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -99,7 +100,9 @@ class _Launch:
     def decode(self, prefix_partials: torch.Tensor | None) -> None:
         heads, rows = self.heads, self.batch.max_decodes
         head_tiles = heads.kv * ceil_div(heads.group, 8)
-        warps, splits = decode_tiling(head_tiles * rows, self.gpu.multiprocessors, heads.padded_dim)
+        warps, splits, is_one_wave = decode_tiling(
+            head_tiles * rows, self.gpu.multiprocessors, heads.padded_dim
+        )
         # A block has a slot for its own row's partial result, and one for a long row's.
         shape = (2 * rows * head_tiles * splits, 8, heads.padded_value_dim + 2)
         self._kernel("attend_decode", WARPS=warps, MAX_SPLITS=MAX_SPLITS).launch(
@@ -113,6 +116,8 @@ class _Launch:
             prefix_partials=prefix_partials,
             prefix_splits=0 if prefix_partials is None else prefix_partials.shape[2],
             earliest=self.scoring.earliest,
+            # It pays only while memory idles: not in a later wave, nor after a prefix's kernel.
+            prefetches=is_one_wave and prefix_partials is None,
             **self._arguments(),
         )
 
@@ -189,15 +194,22 @@ def _prefill_threads(heads: Heads) -> int:
     return 256 if heads.padded_dim > 256 else 128
 
 
-def decode_tiling(contexts: int, multiprocessors: int, dim: int) -> tuple[int, int]:
-    """Warps in a block and splits of a context, to make about one wave of blocks.
+class DecodeTiling(NamedTuple):
+    warps: int  # in a block
+    splits: int  # of a context
+    is_one_wave: bool  # all the blocks run at once
+
+
+def decode_tiling(contexts: int, multiprocessors: int, dim: int) -> DecodeTiling:
+    """Makes about one wave of blocks, unless the contexts are too many.
 
     Half a wave is as quick when timed alone, but far slower between the Hopper gemms of a step.
     """
     resident_warps = 16 if dim <= 128 else 8
     wave = resident_warps * multiprocessors
     warps = 8 if dim <= 128 and 8 * contexts <= wave else 4
-    return warps, max(1, min(MAX_SPLITS, wave // (warps * contexts)))
+    fitting_splits = wave // (warps * contexts)
+    return DecodeTiling(warps, max(1, min(MAX_SPLITS, fitting_splits)), fitting_splits > 0)
 
 
 def hopper_constants(heads: Heads) -> dict[str, int]:

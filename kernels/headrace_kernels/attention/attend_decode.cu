@@ -10,6 +10,7 @@
 // blocks of the other rows, which turn to their own afterwards. So one grid suits any lengths.
 //
 // If `prefix_partials` is given, attend_shared_prefix has covered each row's shared tokens.
+// If it `prefetches`, each warp has L2 fetch its first cache block while the previous kernel runs.
 #include "decode_softmax.cuh"
 
 constexpr int HEAD_TILES_PER_KV = (GROUP_HEADS + 7) / 8;
@@ -42,7 +43,7 @@ attend_decode(u16* out, const u16* queries, const Cached* cache, const Counts* c
               const int* positions, const int* tables, const int* blocks, float* partials,
               int* arrivals, const Prefixes* prefixes, const float* prefix_partials,
               int prefix_splits, const float* sinks, float scale, float cap, int window,
-              int earliest) {
+              int earliest, int prefetches) {
   auto attend = [&](const Share share) {
     const int thread = opaque(threadIdx.x), team = thread / (32 * TEAM);
     const int g = thread % 32 / 4, t = thread % 4;
@@ -61,6 +62,8 @@ attend_decode(u16* out, const u16* queries, const Cached* cache, const Counts* c
 
     int index = first / BLOCK + split * TEAMS + team;
     int block = table[min(index, last / BLOCK)];
+    if (prefetches && index <= last / BLOCK && thread % (32 * TEAM) == 0)
+      prefetch_block(cache, block, kv_head);
     await_previous_kernel();
 
     // A chunk past the head's end reads the last one again, and meets a query of zeros.
@@ -78,8 +81,8 @@ attend_decode(u16* out, const u16* queries, const Cached* cache, const Counts* c
         // Past the end lies another sequence's data, perhaps NaN: read the last key again.
         const auto* key = cache + key_offset(block, kv_head, min(position + 8 * i, last)) + 8 * t;
         UNROLL for (int c = 0; c < KEY_CHUNKS; ++c) {
-          k[i][c] = stream_octet(key + within(c, DIM));
-          if (c < CHUNKS) v[i][c] = stream_octet(key + within(c, VALUE_DIM) + TO_VALUE);
+          k[i][c] = load_octet(key + within(c, DIM));
+          if (c < CHUNKS) v[i][c] = load_octet(key + within(c, VALUE_DIM) + TO_VALUE);
         }
       }
       index += splits * TEAMS;

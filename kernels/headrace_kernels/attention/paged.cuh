@@ -30,7 +30,7 @@ __device__ inline Cached to_cached(float value) {
   return sign | ((bits + 0x7ffff + (bits >> 20 & 1) >> 20) - (120 << 3));
 }
 
-__device__ inline CachedOctet stream_octet(const Cached* source) {
+__device__ inline CachedOctet load_octet(const Cached* source) {
   return load<2>(reinterpret_cast<const u32*>(source));
 }
 
@@ -42,22 +42,32 @@ __device__ inline Vector<u32, 4> to_pairs(const CachedOctet& octet) {
 }
 
 __device__ inline void start_copying_octet(u16* shared, const Cached* source) {
-  store(reinterpret_cast<u32*>(shared), to_pairs(stream_octet(source)));
+  store(reinterpret_cast<u32*>(shared), to_pairs(load_octet(source)));
 }
 #else
 using Cached = u16;
 using CachedOctet = Vector<u32, 4>;
 
 __device__ inline Cached to_cached(float value) { return to_half(value); }
-__device__ inline CachedOctet stream_octet(const Cached* source) { return stream_pairs(source); }
 __device__ inline Vector<u32, 4> to_pairs(const CachedOctet& octet) { return octet; }
 __device__ inline void start_copying_octet(u16* shared, const Cached* source) {
   cp_async(shared, source);
+}
+
+// Streaming loads are as quick in a kernel timed alone, but 8% slower between a step's gemms.
+__device__ inline CachedOctet load_octet(const Cached* source) {
+  const uint4 v = load_from_run(reinterpret_cast<const uint4*>(source));
+  return {v.x, v.y, v.z, v.w};
 }
 #endif
 
 __device__ inline i64 key_offset(int block, int kv_head, int position) {
   return i64(block) * BLOCK_STRIDE + (kv_head * 2 * BLOCK + position % BLOCK) * DIM;
+}
+
+// Has L2 fetch one KV head's keys and values in a block.
+__device__ inline void prefetch_block(const Cached* cache, int block, int kv_head) {
+  prefetch(cache + key_offset(block, kv_head, 0), (LATENT ? 1 : 2) * BLOCK * DIM * sizeof(Cached));
 }
 
 // How many blocks divide a shared prefix. Several prefixes fill the GPU with fewer each.

@@ -16,9 +16,7 @@ class Heads:
     queries: int
     kv: int
     dim: int
-    latent: int = (
-        0  # if not 0, there is one KV head, and a value is this much of the end of its key
-    )
+    latent: int = 0  # if not 0, there is one KV head, and a value is this much of its key's end
 
     @property
     def group(self) -> int:

@@ -144,15 +144,25 @@ __device__ inline void load_once(u32 (&words)[1], const u32* source) {
   asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(words[0]) : "l"(source));
 }
 
-// Loads data that the caches should give up first, and has L2 fetch the bytes around it as well.
-__device__ inline uint4 load_streaming(const uint4* source) {
 #if __CUDA_ARCH__ >= 800
-#define AROUND "256B"
+#define AROUND "L2::256B"
 #else
-#define AROUND "128B"
+#define AROUND "L2::128B"
 #endif
+
+// Loads a piece of a long run, and has L2 fetch the bytes around it as well.
+__device__ inline uint4 load_from_run(const uint4* source) {
   uint4 v;
-  asm volatile("ld.global.cs.L2::" AROUND ".v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global." AROUND ".v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+
+// The same, for data that the caches should give up first.
+__device__ inline uint4 load_streaming(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.cs." AROUND ".v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(source));
   return v;

@@ -86,6 +86,7 @@ static void ldmatrix_transposed(u32 (&m)[4], const u16* row) {
 static uint4 load_once(const uint4* source) { return *source; }
 template <int N>
 static void load_once(u32 (&words)[N], const u32* source) { std::copy_n(source, N, words); }
+static uint4 load_from_run(const uint4* source) { return *source; }
 static uint4 load_streaming(const uint4* source) { return *source; }
 static void load_fresh(float (&pair)[2], const float* source) { std::memcpy(pair, source, 8); }
 static int load_fresh(const int* source) { return *source; }

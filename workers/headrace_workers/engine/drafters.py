@@ -63,9 +63,8 @@ class HeadDrafter:
     ) -> None:
         self._head, self._cache, self._sampler, self._graphs = head, cache, sampler, graphs
         self._slots, pool = limits.max_sequences, cache.pool
-        most = min(
-            self._slots, min(limits.decode_rows, MAX_DRAFTING_ROWS) // 2
-        )  # each has two rows
+        # A sequence that drafts has at least two rows.
+        most = min(self._slots, min(limits.decode_rows, MAX_DRAFTING_ROWS) // 2)
         sizes = DECODE_ROWS[: sum(size < most for size in DECODE_ROWS) + 1]
         self.shapes = [StepShape(size, size, has_prefill=False) for size in sizes]
         rows = max(most, sizes[-1])

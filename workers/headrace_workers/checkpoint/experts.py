@@ -44,6 +44,14 @@ class ExpertLayout:
     interleaved: bool = False
     shared_name: str | None = None  # of an MLP with the same sizes, which may join the others
 
+    def narrowed_to(self, span: slice | None) -> "ExpertLayout":
+        """The sizes of a rank's span of the inner channels. None is all of them."""
+        return replace(self, inner_width=span.stop - span.start) if span else self
+
+    @property
+    def values_per_expert(self) -> int:
+        return 3 * self.width * self.inner_width
+
     def fused_outputs(self, inner: torch.Tensor) -> torch.Tensor:
         """The outputs of a fused gate and up projection that make these inner channels."""
         if self.interleaved:

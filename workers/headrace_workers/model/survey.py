@@ -115,11 +115,10 @@ class Survey(Reader):
         for layer, reading, cut, times in examined:
             role = "experts." + layer.name.rpartition(".")[2].partition("[")[0]
             self._count(role, layer, reading, cut, times, packs=len(formats) <= 2)
-        inner_width = span.stop - span.start if span else layout.inner_width
-        values = 3 * layout.width * inner_width
-        self.expert_values += len(experts) * values
-        self.largest_expert = max(self.largest_expert, values)
-        part_values = 2 * layout.width + inner_width  # its input, inner and output rows
+        own = layout.narrowed_to(span)
+        self.expert_values += len(experts) * own.values_per_expert
+        self.largest_expert = max(self.largest_expert, own.values_per_expert)
+        part_values = 2 * own.width + own.inner_width  # its input, inner and output rows
         self.widest_row = max(self.widest_row, router.rule.parts * part_values)
         return ReferenceExperts(_no_expert, len(experts), router, gating)
 

@@ -254,8 +254,7 @@ class Loader(Reader):
         else:
             runs = [read([expert]).expanded(self._dtype) for expert in stored]
             experts = ReferenceExperts(runs.__getitem__, len(runs), router, gating, rounding)
-        inner_width = span.stop - span.start if span else layout.inner_width
-        self._advance(len(stored) * 3 * layout.width * inner_width)
+        self._advance(len(stored) * layout.narrowed_to(span).values_per_expert)
         return experts
 
     def _packed_experts(

@@ -10,7 +10,7 @@
 // blocks of the other rows, which turn to their own afterwards. So one grid suits any lengths.
 //
 // If `prefix_partials` is given, attend_shared_prefix has covered each row's shared tokens.
-// If it `prefetches`, each warp has L2 fetch its first cache block while the previous kernel runs.
+// If it `prefetches`, each team has L2 fetch its first cache block while the previous kernel runs.
 #include "decode_softmax.cuh"
 
 constexpr int HEAD_TILES_PER_KV = (GROUP_HEADS + 7) / 8;

@@ -34,7 +34,9 @@ static u32 fma_pair(u32 a, u32 b, u32 c) {
   return to_pair(one(0), one(1));
 }
 
-static void prefetch(const void*, int) {}
+static void prefetch(const void* source, int bytes) {
+  assert(reinterpret_cast<size_t>(source) % 16 == 0 && bytes % 16 == 0);
+}
 
 static u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 

@@ -125,12 +125,13 @@ SUBJECTS = {
             "c32, top_p": Goal(4321, 5000),
         },
     ),
-    "llama-8b-int4": Subject("Llama-3.1-8B, 4-bit", 4.65e9, LLAMA, {}, {"edit": Goal(420, 1100)}),
+    "llama-8b-int4": Subject(
+        "Llama-3.1-8B, 4-bit", 4.65e9, LLAMA, {"edit": Goal()}, {"edit": Goal(420, 1100)}
+    ),
     "llama-8b-q4_k_m": Subject(
         "Llama-3.1-8B, GGUF Q4_K_M",
         4.62e9,
         LLAMA,
-        {},
         {"c1": Goal(target=330), "c32": Goal(target=4500)},
     ),
     "llama-8b-fp8": Subject(

@@ -100,8 +100,7 @@ def measure(model: Path, found: dict[str, Any], chosen: list[str] | None, repeat
             print(model.name, f"counted on from {LONG_PROMPT:,} tokens", flush=True)
         gateway.process.terminate()
         gateway.process.wait()
-        if subject.goals:
-            figures(start("--speculate", "off"), "workloads", subject.goals)
+        figures(start("--speculate", "off"), "workloads", subject.goals)
     found["ready_s"] = ready_s
 
 

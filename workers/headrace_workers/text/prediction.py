@@ -1,28 +1,35 @@
 """How much of a request's prediction appeared in its answer, for OpenAI's usage."""
 
-from array import array
 from collections.abc import Sequence
 
-from headrace_workers.engine.lookup import MATCH_LENGTHS, Lookup
+import numpy as np
+from numpy.typing import NDArray
+
+_RUN = 3  # fewer tokens in a row match by chance
+_TOKEN_BITS = 63 // _RUN
 
 
-class PredictionTally:
-    """A function of the tokens alone, so it is the same on any worker, whatever was drafted."""
+def accepted_and_rejected(prediction: Sequence[int], answer: Sequence[int]) -> tuple[int, int]:
+    """A function of the tokens alone, so it is the same on any worker, whatever was drafted.
 
-    def __init__(self, prediction: Sequence[int]) -> None:
-        self._answer = array("i")
-        self._lookup = Lookup(self._answer, [array("i", prediction)])
-        self._appeared = bytearray(len(prediction))
+    Either text may repeat what the other holds once, so the smaller count is taken.
+    """
+    if not answer:
+        return 0, len(prediction)
+    predicted, answered = _runs(prediction), _runs(answer)
+    accepted = min(_tokens_within(predicted, answered), _tokens_within(answered, predicted))
+    return accepted, len(prediction) - accepted
 
-    def add(self, token: int) -> None:
-        lookup = self._lookup
-        self._answer.append(token)
-        lookup.follow()
-        if lookup.is_lost:
-            lookup.search()
-        matched = min(lookup.streak, MATCH_LENGTHS[-1])
-        self._appeared[lookup.place - matched : lookup.place] = b"\1" * matched
 
-    @property
-    def accepted_and_rejected(self) -> tuple[int, int]:
-        return self._appeared.count(1), self._appeared.count(0)
+def _runs(tokens: Sequence[int]) -> NDArray[np.int64]:
+    """The run that each token ends, as one number. Zeros stand before the text's start."""
+    places = 1 << _TOKEN_BITS * np.arange(_RUN)
+    return np.convolve(np.array(tokens) + 1, places)[: len(tokens)]
+
+
+def _tokens_within(runs: NDArray[np.int64], others: NDArray[np.int64]) -> int:
+    """How many tokens are part of a run that is among the others."""
+    others = np.sort(others)  # several times faster than np.isin, on a long prediction
+    is_among = others.take(others.searchsorted(runs), mode="clip") == runs
+    covering = np.convolve(is_among, np.ones(_RUN))[_RUN - 1 :]
+    return int(np.count_nonzero(covering))

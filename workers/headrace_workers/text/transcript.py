@@ -9,7 +9,7 @@ from headrace_workers.engine.interface import Logprobs, Output, Request
 from headrace_workers.text import echo
 from headrace_workers.text.answer import Parsed
 from headrace_workers.text.answer_parser import AnswerParser
-from headrace_workers.text.prediction import PredictionTally
+from headrace_workers.text.prediction import accepted_and_rejected
 from headrace_workers.text.prompts import ReadPrompt
 from headrace_workers.text.stops import StopMatcher
 from headrace_workers.text.vocabulary import Vocabulary
@@ -45,7 +45,8 @@ class Transcript:
         self._owes_prompt = not job.delivered and (settings.echo or request.score_prompt)
         opens_turn = isinstance(job.prompt, Chat) and not read.expected.continues
         self._drops_space = vocabulary.adds_space and opens_turn
-        self._tally = PredictionTally(read.prediction) if read.prediction else None
+        self._prediction = read.prediction
+        self._written: list[int] = []  # kept only to compare with a prediction
         for token in job.delivered:
             self._write(Tokens(), token)
 
@@ -89,8 +90,8 @@ class Transcript:
         return entry
 
     def _write(self, entry: Tokens, token: int) -> None:
-        if self._tally:
-            self._tally.add(token)
+        if self._prediction:
+            self._written.append(token)
         if token in self._hidden:
             text = self._stand_ins.get(token, "")
         else:
@@ -147,8 +148,9 @@ class Transcript:
             ending = "" if end_token in self._hidden and not stop else spelling
         if settings.include_stop:
             entry.text += ending
-        if stop or self._tally:
-            counts = self._tally.accepted_and_rejected if self._tally else None
+        predicted = self._prediction
+        counts = accepted_and_rejected(predicted, self._written) if predicted else None
+        if stop or counts:
             entry.extras = Extras(stop=stop, prediction=counts)
         if cut_short and not stop:
             entry.finish = "length"

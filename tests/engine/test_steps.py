@@ -68,6 +68,7 @@ def prefixes_of(step):
         (sharing(*[200] * 4, 190, *[200] * 4), [(9, 3008)]),  # the least, in whole tiles
         (sharing(*[200] * 4, 150, *[200] * 4), [(8, 3200)]),  # which saves more without the ninth
         (sharing(*[200] * 4, 0, *[200] * 4), [(8, 3200)]),
+        (sharing(2, 5, *[200] * 12, 9, 20, 21), [(12, 3200)]),  # each parts at its own block
         (sharing(*[200] * 7), []),  # too few rows
         (sharing(*[90] * 8), []),  # too little to save
         ([*sharing(*[200] * 8), chunk(0, 30, [9000, 9001])], [(8, 3200)]),  # a prefill has no say

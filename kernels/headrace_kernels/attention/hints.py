@@ -43,21 +43,21 @@ def shared_prefixes(groups: Sequence[Tables], positions: Sequence[int]) -> list[
     if len({table[0] for table in groups[0]}) == len(positions):
         return []
 
-    def best(members: Sequence[int], branchings: int) -> list[SharedPrefix]:
-        """The prefix that all these share, or their branches' longer ones if those save more."""
+    def common(members: Sequence[int]) -> tuple[SharedPrefix, int]:
+        """The prefix that all these share, and the block at which they part."""
         blocks = min(_common_blocks([tables[row] for row in members]) for tables in groups)
         tokens = min(blocks * BLOCK_TOKENS, *(positions[row] for row in members))
-        trunk = SharedPrefix(members, tokens // TILE_ROWS * TILE_ROWS)
-        branches = defaultdict(list)
-        for row in members if branchings else ():
-            if blocks < len(groups[0][row]):
-                branches[groups[0][row][blocks]].append(row)
-        longer = [
-            prefix
-            for branch in branches.values()
-            if len(branch) > 1
-            for prefix in best(branch, branchings - 1)
-        ]
+        return SharedPrefix(members, tokens // TILE_ROWS * TILE_ROWS), blocks
+
+    def best(members: Sequence[int], branchings: int) -> list[SharedPrefix]:
+        """The prefix that all these share, or their branches' longer ones if those save more."""
+        trunk, blocks = common(members)
+        if branchings:
+            branches = _branches(groups[0], members, blocks)
+            longer = [prefix for branch in branches for prefix in best(branch, branchings - 1)]
+        else:
+            bulk, _ = common(_without_outliers(groups[0], members))
+            longer = [bulk] if bulk.saving >= _MIN_SAVING else []
         if sum(prefix.saving for prefix in longer) > trunk.saving:
             return longer
         return [trunk] if trunk.saving >= _MIN_SAVING else []
@@ -77,6 +77,23 @@ def prefix_words(prefixes: Sequence[SharedPrefix], rows: int) -> "array[int]":
         for row in prefix.members:
             tokens[row] = prefix.tokens
     return heads + array("i", [0]) * (2 * MAX_PREFIXES - len(heads)) + tokens + members
+
+
+def _branches(tables: Tables, members: Sequence[int], block: int) -> list[list[int]]:
+    """The sets of two or more members that have that block in common."""
+    branches = defaultdict(list)
+    for row in members:
+        if block < len(tables[row]):
+            branches[tables[row][block]].append(row)
+    return [branch for branch in branches.values() if len(branch) > 1]
+
+
+def _without_outliers(tables: Tables, members: Sequence[int]) -> list[int]:
+    """Those that start as the middle half do. Sorting puts those that part early at the ends."""
+    ordered, quarter = sorted(tables[row] for row in members), len(members) // 4
+    middle = ordered[quarter : len(ordered) - quarter]
+    start = middle[0][: _common_blocks(middle)]
+    return [row for row in members if tables[row][: len(start)] == start]
 
 
 def _common_blocks(tables: Tables) -> int:

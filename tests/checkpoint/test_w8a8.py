@@ -71,6 +71,13 @@ def test_the_checkpoint_the_card_and_the_flag_decide(
     assert planned(tmp_path, form, settings, capability, **flags) == EightBit(frozenset(kinds))
 
 
+@pytest.mark.parametrize(("inputs", "kinds"), [(INT8, {Kind.INT8}), (None, set())])
+def test_fp8_activations_leave_declared_int8_ones_alone(inputs, kinds, tmp_path):
+    settings = compressed(weights=INT8, input_activations=inputs)
+    chosen = planned(tmp_path, symmetric_int8, settings, 90, fp8_activations=True)
+    assert chosen == EightBit(frozenset(kinds), requantizes=True)
+
+
 @pytest.mark.parametrize(
     ("capability", "flags", "words"),
     [

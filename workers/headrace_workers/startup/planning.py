@@ -210,7 +210,8 @@ def choose_activations(
                 f"--fp8-activations needs quantized weights, and {checkpoint.name} has none. Add "
                 "--quantize fp8, or leave it out."
             )
-        return EightBit(frozenset(stored & {Kind.FP8}), requantizes=True)
+        kinds = {Kind.FP8, *declared_kinds(checkpoint.quantization)}
+        return EightBit(frozenset(stored & kinds), requantizes=True)
     if options.weight_only or not hardware.is_gpu:
         return EightBit()
     usable = {Kind.FP8, Kind.INT8} if has_fp8 else {Kind.INT8}

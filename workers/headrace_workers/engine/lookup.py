@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-MATCH_LENGTHS = (3, 6, 12, 24)  # the endings that are searched for
+_MATCH_LENGTHS = (3, 6, 12, 24)  # the endings that are searched for
 _MEMORY = 0.97  # what a hit or a miss still counts for, one token later
 _DOUBT = 3.0  # so a match of three tokens has an even chance of going on
 _PREDICTION_HITS = 12.0  # a prediction is trusted like a match of this length
@@ -29,14 +29,15 @@ class Lookup:
         """Compare the new tokens with the guesses."""
         text, new = self.text, self._tokens[self._read :]
         self._read += len(new)
-        for token in new if text else ():
-            assert text
+        if not text:
+            return
+        for token in new:
             is_hit = text[self.place] == token
             self._hits = _MEMORY * self._hits + is_hit
             self._misses = _MEMORY * self._misses + (not is_hit)
             self._misses_in_a_row = 0 if is_hit else self._misses_in_a_row + 1
             self.streak = self.streak + 1 if is_hit else 0
-            self.is_lost = not is_hit or (self.is_lost and self.streak < MATCH_LENGTHS[0])
+            self.is_lost = not is_hit or (self.is_lost and self.streak < _MATCH_LENGTHS[0])
             self.place += 1
             if self._misses_in_a_row == _MISSES_TO_GIVE_UP or self.place == len(text):
                 self.text, self.is_lost = None, True
@@ -48,10 +49,10 @@ class Lookup:
         longest, size = 0, self._tokens.itemsize
         for text in self._texts:
             haystack, end = text.tobytes(), (len(text) - 1) * size  # something must follow a match
-            for length in MATCH_LENGTHS:
+            for length in _MATCH_LENGTHS:
                 needle = self._tokens[-length:].tobytes()
                 found = haystack.rfind(needle, 0, end)
-                if found % size or len(needle) < length * size:  # so is -1, for no match
+                if found < 0 or found % size or len(needle) < length * size:
                     break
                 end = found + len(needle)
                 if length > longest:

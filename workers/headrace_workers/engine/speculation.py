@@ -88,8 +88,10 @@ class Speculator:
             and (offer := self._offer(decode, sequence, chunks[decode])).chances
         ]
         depth = self._best_depth(offers, chunks, budget) if offers else 0
+        if not depth:
+            return []
         proposals = []
-        for decode, chances, by_head in offers if depth else ():
+        for decode, chances, by_head in offers:
             sequence, drafts = sequences[decode], min(depth, len(chances))
             unseen = sequence.in_flight - 1  # this step's own draw is among those in flight
             count = unseen + sequence.drafts_in_flight + drafts

@@ -94,7 +94,7 @@ class ModelFlags:
         bool, _flag("Use FP8 arithmetic for long prompts, with any quantized weights.")
     ] = False
     speculate: Annotated[
-        Literal["auto", "off"], _flag("Draft tokens ahead when that is faster. No text changes.")
+        Literal["auto", "off"], _flag("Draft tokens ahead when that is faster.")
     ] = "auto"
     dtype: Annotated[str | None, _flag("float16, bfloat16, or on a CPU float32.")] = None
     device: Annotated[

@@ -107,6 +107,14 @@ HOSTILE = {
     "long prompt": Hostile(
         _TEXT, lambda x: {"prompt": "1" * x * (CONTEXT - 1), "max_tokens": 1}, 200, "prompt"
     ),
+    "long prediction": Hostile(
+        _CHAT,
+        lambda x: _chat(
+            prediction={"type": "content", "content": "1" * x * CONTEXT}, n=limits.CHOICES
+        ),
+        200,
+        None,
+    ),
     "text": Hostile(_TEXT, lambda x: {"prompt": "word" * (x * _FILLING_BYTES // 4)}, 400, None),
     "special tokens": Hostile(
         _CHAT,

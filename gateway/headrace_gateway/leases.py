@@ -11,7 +11,7 @@ from headrace_gateway.batching.run import BatchRun
 from headrace_gateway.responses import background
 from headrace_gateway.state import Gateway
 from headrace_gateway.storage import Work
-from headrace_queue.background import in_background
+from headrace_queue.background import in_background, stop
 from headrace_queue.connection import REDIS_ERRORS
 from headrace_queue.storage.batches import StoredBatch, active_batches
 from headrace_queue.storage.responses import StoredResponse, active_responses
@@ -103,11 +103,11 @@ async def _hold_batch(gateway: Gateway, store: Store, id: str) -> StoredBatch | 
 async def _hand_over(gateway: Gateway) -> None:
     """Gives up the leases, so that other gateways need not wait for them to run out."""
     storage = gateway.storage
-    for task in storage.runs.values():
-        task.cancel()
+    runs = dict(storage.runs)  # each takes itself off as it ends
     with suppress(TimeoutError, *REDIS_ERRORS):
         async with asyncio.timeout(_HAND_OVER_S):
-            for (kind, owner), ids in _grouped(storage.runs).items():
+            await stop(runs.values())  # first, since a run's write would take its lease again
+            for (kind, owner), ids in _grouped(runs).items():
                 await storage.of(owner).release(kind, ids, gateway.dispatcher.id)
 
 

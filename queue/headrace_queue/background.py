@@ -1,7 +1,7 @@
-"""Loops that run for as long as a block does."""
+"""Loops that run for as long as a block does, and how to stop them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -14,8 +14,16 @@ async def in_background(*loops: Coroutine[Any, Any, None]) -> AsyncIterator[None
         try:
             yield
         finally:
-            # Before Python 3.12, a cancel is lost if it comes just as one of redis-py's waits ends.
-            while tasks:
-                for task in tasks:
-                    task.cancel()
-                _, tasks = await asyncio.wait(tasks, timeout=0.1)
+            await stop(tasks)
+
+
+async def stop(tasks: Iterable[asyncio.Task[None]]) -> None:
+    """Cancels them until they have ended.
+
+    Before Python 3.12, a cancel is lost if it comes just as one of redis-py's waits ends.
+    """
+    running = set(tasks)
+    while running:
+        for task in running:
+            task.cancel()
+        _, running = await asyncio.wait(running, timeout=0.1)

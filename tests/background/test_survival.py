@@ -1,13 +1,19 @@
 """Whatever dies, a client that reconnects gets each event once."""
 
+import asyncio
 import signal
 import time
+from contextlib import suppress
 from itertools import islice
 
 import openai
 import pytest
 
 from harness.cluster import Cluster, wait_for
+from headrace_gateway.leases import holding_leases
+from headrace_gateway.settings import GatewaySettings
+from headrace_gateway.state import Gateway
+from headrace_gateway.storage import Work
 from tests.background.support import (
     ENDLESS,
     asking,
@@ -87,6 +93,28 @@ def test_a_gateway_that_wakes_adds_nothing_and_one_that_drains_hands_on(cluster,
     assert redis.get(lease) != holder
     drained = cancelled_whole(gateway, client, id, seen, await_takeover(id, seen))
     assert counted(gateway, "frozen") == shown(woken, drained)
+
+
+def test_a_run_that_misses_its_cancel_does_not_take_its_lease_back(cluster):
+    async def drain():
+        own = Gateway(GatewaySettings(cluster.redis_url))
+        store, holder = own.storage.of("stubborn"), own.dispatcher.id
+
+        async def run():
+            with suppress(asyncio.CancelledError):  # as redis-py may, before Python 3.12
+                await asyncio.Event().wait()
+            while True:  # a response's every write takes the lease, if that is free
+                await store.hold("response", ["resp_0"], holder)
+
+        async with holding_leases(own):
+            own.draining = True
+            running = own.storage.start(Work("response", store.owner, "resp_0"), run)
+        await asyncio.wait([running], timeout=1)
+        lease = await store.redis.get(store.key("response", "resp_0", "lease"))
+        assert (running.done(), lease) == (True, None)
+        await store.redis.aclose()
+
+    asyncio.run(drain())
 
 
 def test_a_stream_goes_on_through_a_restart_of_redis(cluster, gateway):
